@@ -1,0 +1,147 @@
+// Chooses a group for each call and shares the samples out over the threads. The choice depends on
+// the length of a row alone, so a sample's result does not depend on its batch or the thread count.
+#include "core/backend.h"
+
+#include <new>
+
+#include "cpu/groups.h"
+
+namespace rk::RK_ISA {
+namespace {
+
+constexpr int64_t kWorkPerThread = 1 << 16;
+constexpr int64_t kChunkWidth = 1 << 15;
+// A row with reductions is faster whole while it stays in cache from one pass to the next.
+constexpr int64_t kWidestWholeRow = 1 << 18;
+// Sample lanes add up a row in float32 from end to end.
+constexpr int64_t kWidestSampleLaneSide = 128;
+
+class ScratchMemory {
+ public:
+  explicit ScratchMemory(size_t bytes)
+      : data(bytes ? static_cast<char*>(::operator new(bytes, kAlignment)) : nullptr) {}
+  ScratchMemory(const ScratchMemory&) = delete;
+  ~ScratchMemory() { ::operator delete(data, kAlignment); }
+
+  static constexpr std::align_val_t kAlignment{64};
+  char* const data;
+};
+
+// Calls `task(index, scratch)` for every index below `count`.
+template <class Task>
+void run_tasks(Host& host, int64_t count, int64_t work_per_task, size_t scratch_bytes, Task task) {
+  auto range = [&](int64_t begin, int64_t end) {
+    const ScratchMemory scratch(scratch_bytes);
+    for (int64_t i = begin; i < end; ++i) task(i, scratch.data);
+  };
+  const int64_t grain = ceil_div(kWorkPerThread, work_per_task + 64);
+  if (count <= grain) return range(0, count);
+  const auto call = [](int64_t begin, int64_t end, void* context) {
+    (*static_cast<decltype(range)*>(context))(begin, end);
+  };
+  host.parallel_for(count, grain, call, &range);
+}
+
+template <class Kernel>
+class Launcher {
+ public:
+  static void launch(const Op& arguments, Host& host) {
+    const auto& op = static_cast<const Kernel&>(arguments);
+    if (op.reduction == Reduction::none) return Launcher(op, host).run();
+
+    auto* losses = static_cast<double*>(host.workspace(op.samples * sizeof(double)));
+    Kernel per_sample = op;
+    per_sample.loss = {losses, Dtype::f64, 1};
+    Launcher(per_sample, host).run();
+    double sum = 0;
+    for (int64_t i = 0; i < op.samples; ++i) sum += losses[i];
+    write_number<Memory>(op.loss, 0, op.reduction == Reduction::mean ? sum / op.samples : sum);
+  }
+
+ private:
+  const Kernel& op;
+  Host& host;
+  int64_t elements = 0, widest_side = 0;
+  bool is_plain = true;
+
+  Launcher(const Kernel& op, Host& host) : op(op), host(host) {
+    const auto operands = op.operands();
+    for (const Operand* operand : operands.item) {
+      if (!operand->data) continue;
+      elements += operand->width;
+      is_plain &= operand->dense && operand->dtype == Dtype::f32;
+      if (operand->side) widest_side = max(widest_side, operand->width);
+    }
+  }
+
+  void run() const {
+    if (op.is_double) return run_rows<RowGroup<double, AnyRow<double>>>();
+    if constexpr (Kernel::kSampleLaneSpan > 0) {
+      if (op.span() <= Kernel::kSampleLaneSpan && widest_side <= kWidestSampleLaneSide) {
+        return run_sample_lanes();
+      }
+    }
+    if (is_plain) return run_rows<RowGroup<float, PlainRow<float>>>();
+    run_rows<RowGroup<float, AnyRow<float>>>();
+  }
+
+  // Tables are rounded up to whole registers, which a register per entry always covers.
+  size_t scratch_bytes(int64_t registers_per_row, int64_t staged) const {
+    const Scratch needs = op.scratch();
+    return kVectorBytes *
+           (needs.stats + 2 * needs.wide_stats + needs.memo_rows * registers_per_row + staged);
+  }
+
+  __attribute__((flatten, noinline)) static void run_tile(const Kernel& op, char* scratch,
+                                                          int64_t first) {
+    SampleGroup group(scratch, first, min<int64_t>(kFloatLanes, op.samples - first));
+    op.run(group);
+    group.flush();
+  }
+
+  void run_sample_lanes() const {
+    run_tasks(host, ceil_div(op.samples, kFloatLanes), kFloatLanes * elements * Kernel::kCost,
+              scratch_bytes(op.span(), elements),
+              [&](int64_t tile, char* scratch) { run_tile(op, scratch, tile * kFloatLanes); });
+  }
+
+  template <class Group>
+  __attribute__((flatten, noinline)) static void run_row(const Kernel& op, char* scratch,
+                                                         int64_t sample, const Chunk& chunk) {
+    Group group(scratch, sample, Kernel::kSplit == Split::passes ? chunk : Chunk{});
+    op.run(group);
+  }
+
+  template <class Group>
+  void run_rows() const {
+    const size_t bytes = scratch_bytes(ceil_div(op.span(), Group::kLanes), 0);
+    const int64_t work = elements * Kernel::kCost;
+    const int passes = op.passes();
+    if (Kernel::kSplit != Split::passes ||
+        op.span() <= (passes == 1 ? kChunkWidth : kWidestWholeRow)) {
+      return run_tasks(host, op.samples, work, bytes, [&](int64_t sample, char* scratch) {
+        run_row<Group>(op, scratch, sample, Chunk{});
+      });
+    }
+    // At most 256 chunks, since each one adds up all the others' sums.
+    const int64_t chunks = min<int64_t>(256, ceil_div(op.span(), kChunkWidth));
+    const int64_t width = ceil_div(op.span(), chunks * kFloatLanes) * kFloatLanes;
+    const int64_t per_sample = (passes - 1) * chunks * Op::kPartials;
+    auto* partials = static_cast<double*>(host.workspace(op.samples * per_sample * sizeof(double)));
+    for (int launch = 0; launch < passes; ++launch) {
+      run_tasks(host, op.samples * chunks, work / chunks, bytes, [&](int64_t task, char* scratch) {
+        const int64_t sample = task / chunks, i = task % chunks;
+        run_row<Group>(
+            op, scratch, sample,
+            {i * width, (i + 1) * width, i, chunks, launch, partials + sample * per_sample});
+      });
+    }
+  }
+};
+
+}  // namespace
+
+extern const Backend backend;
+const Backend backend = make_backend<Launcher>(AllOps{}, false);
+
+}  // namespace rk::RK_ISA

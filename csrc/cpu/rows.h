@@ -1,0 +1,146 @@
+// Reading and writing one sample's row, a register at a time.
+#pragma once
+
+#include "cpu/pack.h"
+
+namespace rk::RK_ISA {
+
+// Contiguous and already in the working precision.
+template <class Real>
+struct PlainRow {
+  Real* data;
+
+  static RK_INLINE PlainRow of(const Operand& operand, int64_t sample) {
+    return {static_cast<Real*>(operand.data) + sample * operand.sample_stride};
+  }
+  RK_INLINE PlainRow from(int64_t offset) const { return {data + offset}; }
+  RK_INLINE Pack<Real> load(int64_t i, int count) const {
+    return Pack<Real>::load(data + i, count);
+  }
+  RK_INLINE void store(int64_t i, int count, Pack<Real> x) const { x.store(data + i, count); }
+  RK_INLINE Real item(int64_t i) const { return data[i]; }
+};
+
+template <class Real, class Stored>
+RK_INLINE Pack<Real> decode(const Stored* from) {
+  constexpr bool single = sizeof(Real) == 4;
+  using Raw = Values<Stored, Pack<Real>::kLanes>;
+  Raw raw;
+  __builtin_memcpy(&raw, from, sizeof(raw));
+  if constexpr (single && std::is_same_v<Stored, BFloat16>) {
+    return from_bfloat16(bit_cast<Shorts>(raw));
+  } else if constexpr (single && std::is_same_v<Stored, Float16>) {
+    return from_float16(bit_cast<Shorts>(raw));
+  } else {
+    Values<Real, Pack<Real>::kLanes> lanes;
+    for (int i = 0; i < Pack<Real>::kLanes; ++i) lanes[i] = raw[i];
+    return bit_cast<Pack<Real>>(lanes);
+  }
+}
+
+template <class Real, class Stored>
+RK_INLINE void encode(Stored* to, Pack<Real> x) {
+  constexpr bool single = sizeof(Real) == 4;
+  using Raw = Values<Stored, Pack<Real>::kLanes>;
+  Raw raw;
+  if constexpr (single && std::is_same_v<Stored, BFloat16>) {
+    raw = bit_cast<Raw>(to_bfloat16(x.v));
+  } else if constexpr (single && std::is_same_v<Stored, Float16>) {
+    raw = bit_cast<Raw>(to_float16(x.v));
+  } else {
+    for (int i = 0; i < Pack<Real>::kLanes; ++i) raw[i] = Stored(x.v[i]);
+  }
+  __builtin_memcpy(to, &raw, sizeof(raw));
+}
+
+// The nearest value of a half type.
+template <class Real>
+RK_INLINE Pack<Real> round_to(Dtype dtype, Pack<Real> x) {
+  const auto through = [&](auto stored) {
+    decltype(stored) raw[Pack<Real>::kLanes];
+    encode(raw, x);
+    return decode<Real>(raw);
+  };
+  return dtype == Dtype::bf16 ? through(BFloat16{}) : through(Float16{});
+}
+
+// Any dtype and any strides.
+template <class Real>
+struct AnyRow {
+  static constexpr int kLanes = Pack<Real>::kLanes;
+
+  const Operand* operand;
+  int64_t origin;  // Of the sample, in stored elements.
+  int64_t start;   // Within the row.
+
+  static RK_INLINE AnyRow of(const Operand& operand, int64_t sample) {
+    return {&operand, sample * operand.sample_stride, 0};
+  }
+  RK_INLINE AnyRow from(int64_t offset) const { return {operand, origin, start + offset}; }
+
+  RK_INLINE Pack<Real> load(int64_t i, int count) const {
+    if (sizeof(Real) == 4 && count == kLanes && operand->dense) {
+      if (operand->dtype == Dtype::f32) return decode<Real>(base<float>() + start + i);
+      if (operand->dtype == Dtype::bf16) return decode<Real>(base<BFloat16>() + start + i);
+    }
+    return gather(operand, origin, start + i, count);
+  }
+
+  RK_INLINE void store(int64_t i, int count, Pack<Real> x) const {
+    scatter(operand, origin, start + i, count, x);
+  }
+
+  RK_INLINE Real item(int64_t i) const { return gather(operand, origin, start + i, 1).v[0]; }
+
+ private:
+  template <class Stored>
+  RK_INLINE Stored* base() const {
+    return static_cast<Stored*>(operand->data) + origin;
+  }
+
+  // Calls `visit(lane, offset, length, stride)` for each run along the innermost dimension.
+  template <class Visit>
+  static RK_INLINE void runs(const Operand& operand, int64_t first, int count, Visit visit) {
+    if (operand.dense) return visit(0, first, count, 1);
+    int64_t position = first % operand.sizes[0];
+    for (int lane = 0; lane < count; position = 0) {
+      const int length = rk::min<int64_t>(count - lane, operand.sizes[0] - position);
+      visit(lane, operand.offset_of(first + lane), length, operand.strides[0]);
+      lane += length;
+    }
+  }
+
+  __attribute__((noinline)) static Pack<Real> gather(const Operand* operand, int64_t origin,
+                                                     int64_t first, int count) {
+    return with_storage(operand->dtype, [&](auto stored) {
+      const auto* data = static_cast<const decltype(stored)*>(operand->data) + origin;
+      decltype(stored) raw[kLanes] = {};
+      const auto* source = raw + 0;
+      runs(*operand, first, count, [&](int lane, int64_t offset, int length, int64_t stride) {
+        if (length == kLanes && stride == 1) {
+          source = data + offset;
+        } else if (length == kLanes && stride == 0) {
+          for (auto& each : raw) each = data[offset];
+        } else {
+          for (int i = 0; i < length; ++i) raw[lane + i] = data[offset + i * stride];
+        }
+      });
+      return decode<Real>(source);
+    });
+  }
+
+  __attribute__((noinline)) static void scatter(const Operand* operand, int64_t origin,
+                                                int64_t first, int count, Pack<Real> x) {
+    with_storage(operand->dtype, [&](auto stored) {
+      auto* data = static_cast<decltype(stored)*>(operand->data) + origin;
+      if (operand->dense && count == kLanes) return encode(data + first, x);
+      decltype(stored) raw[kLanes];
+      encode(raw, x);
+      runs(*operand, first, count, [&](int lane, int64_t offset, int length, int64_t stride) {
+        for (int i = 0; i < length; ++i) data[offset + i * stride] = raw[lane + i];
+      });
+    });
+  }
+};
+
+}  // namespace rk::RK_ISA
