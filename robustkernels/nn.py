@@ -1,0 +1,81 @@
+"""The fused losses as modules."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from robustkernels.ops.diversity import ensemble_diversity_loss
+from robustkernels.ops.feature_kl import feature_kl, information_bottleneck_loss
+from robustkernels.reference.common import Branches
+
+__all__ = ["EnsembleDiversityLoss", "FeatureKLLoss", "InformationBottleneckLoss"]
+
+
+class EnsembleDiversityLoss(nn.Module):
+    """See `robustkernels.ensemble_diversity_loss`. A tensor of weights moves with the module."""
+
+    weights: Sequence[float] | Tensor | None
+
+    def __init__(
+        self,
+        weights: Sequence[float] | Tensor | None = None,
+        *,
+        gamma: float = 1.0,
+        mu: float = 0.01,
+        output_weight: float = 1.0,
+        jitter: float = 1e-6,
+        reduction: str = "mean",
+    ) -> None:
+        super().__init__()
+        if isinstance(weights, Tensor) and not isinstance(weights, nn.Parameter):
+            self.register_buffer("weights", weights)
+        else:
+            self.weights = weights
+        self.gamma, self.mu, self.output_weight = gamma, mu, output_weight
+        self.jitter, self.reduction = jitter, reduction
+
+    def forward(self, logits: Branches, labels: Tensor) -> Tensor:
+        return ensemble_diversity_loss(
+            logits,
+            labels,
+            weights=self.weights,
+            gamma=self.gamma,
+            mu=self.mu,
+            output_weight=self.output_weight,
+            jitter=self.jitter,
+            reduction=self.reduction,
+        )
+
+
+class FeatureKLLoss(nn.Module):
+    """See `robustkernels.feature_kl`."""
+
+    def __init__(self, temperature: float = 1.0, *, reduction: str = "mean") -> None:
+        super().__init__()
+        self.temperature, self.reduction = temperature, reduction
+
+    def forward(self, features: Tensor, reference: Tensor) -> Tensor:
+        return feature_kl(
+            features, reference, temperature=self.temperature, reduction=self.reduction
+        )
+
+
+class InformationBottleneckLoss(nn.Module):
+    """See `robustkernels.information_bottleneck_loss`."""
+
+    def __init__(self, beta: float, *, temperature: float = 1.0, reduction: str = "mean") -> None:
+        super().__init__()
+        self.beta, self.temperature, self.reduction = beta, temperature, reduction
+
+    def forward(
+        self, logits: Tensor, labels: Tensor, features: Tensor, reference: Tensor
+    ) -> Tensor:
+        return information_bottleneck_loss(
+            logits,
+            labels,
+            features,
+            reference,
+            beta=self.beta,
+            temperature=self.temperature,
+            reduction=self.reduction,
+        )

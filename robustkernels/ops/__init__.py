@@ -1,0 +1,1 @@
+"""The fused ops: dispatch, fake kernels and autograd around the compiled kernels."""

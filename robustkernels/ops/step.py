@@ -1,0 +1,111 @@
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from robustkernels import reference
+from robustkernels.ops import dispatch
+from robustkernels.ops.region import number_or_tensor, split_bounds
+from robustkernels.reference.step import Bounds, Numbers
+
+_linf_kernel = dispatch.kernels.linf_step_.default
+_l2_kernel = dispatch.kernels.l2_step_.default
+
+
+@torch.library.register_fake("robustkernels::linf_step_")
+@torch.library.register_fake("robustkernels::l2_step_")
+def _(*arguments: Any) -> None:
+    return None
+
+
+def _step(
+    op: str,
+    kernel: Callable[..., None],
+    x_adv: Tensor,
+    x: Tensor,
+    grad: Tensor,
+    step_size: Numbers,
+    eps: Numbers,
+    bounds: Bounds,
+    mask: Tensor | None,
+    momentum: Tensor | None,
+    decay: float,
+) -> Tensor:
+    dispatch.require_tensor(op, "x_adv", x_adv)
+    dispatch.require_tensor(op, "x", x)
+    dispatch.require_tensor(op, "grad", grad)
+    written = (x_adv,) if momentum is None else (x_adv, momentum)
+    if momentum is not None:
+        dispatch.require_tensor(op, "momentum", momentum)
+    if (x_adv.requires_grad or written[-1].requires_grad) and torch.is_grad_enabled():
+        raise RuntimeError(
+            f"{op}: {'x_adv' if x_adv.requires_grad else 'momentum'} requires grad, but the step "
+            "writes it in place and is not differentiable; call it under torch.no_grad()"
+        )
+    if not dispatch.has_kernel(x_adv):
+        settings = {"bounds": bounds, "mask": mask, "momentum": momentum, "decay": decay}
+        return getattr(reference, op)(x_adv, x, grad, step_size=step_size, eps=eps, **settings)
+    kernel(
+        x_adv,
+        x,
+        grad,
+        *number_or_tensor(op, "step_size", step_size, x_adv),
+        *number_or_tensor(op, "eps", eps, x_adv),
+        *split_bounds(op, bounds, x_adv),
+        mask,
+        momentum,
+        decay,
+    )
+    if not torch.compiler.is_compiling():
+        increment_version(written)
+    return x_adv
+
+
+def linf_step_(
+    x_adv: Tensor,
+    x: Tensor,
+    grad: Tensor,
+    *,
+    step_size: Numbers,
+    eps: Numbers,
+    bounds: Bounds = (0, 1),
+    mask: Tensor | None = None,
+    momentum: Tensor | None = None,
+    decay: float = 1.0,
+) -> Tensor:
+    """One Linf attack step, in place on `x_adv`, which it returns. Tensors are [B, ...].
+
+    Equivalent to `x_adv.add_(step_size * grad.sign()).clamp_(x - eps, x + eps).clamp_(*bounds)`.
+
+    `step_size` and `eps` are a number or one per sample. Each side of `bounds` is a number, one
+    value per channel, a tensor that broadcasts to `x`, or None. Where `mask` is 0 the gradient is
+    ignored. `momentum` becomes `decay * momentum + grad / mean(abs(grad))`, per sample and in
+    place, and then stands in for `grad`.
+    """
+    return _step(
+        "linf_step_", _linf_kernel, x_adv, x, grad, step_size, eps, bounds, mask, momentum, decay
+    )
+
+
+def l2_step_(
+    x_adv: Tensor,
+    x: Tensor,
+    grad: Tensor,
+    *,
+    step_size: Numbers,
+    eps: Numbers,
+    bounds: Bounds = (0, 1),
+    mask: Tensor | None = None,
+    momentum: Tensor | None = None,
+    decay: float = 1.0,
+) -> Tensor:
+    """One L2 attack step, in place on `x_adv`, which it returns. Arguments are `linf_step_`'s.
+
+    Per sample, with `d = x_adv + step_size * grad / grad.norm() - x`, it sets `x_adv` to
+    `(x + d * min(1, eps / d.norm())).clamp(*bounds)`. A zero gradient only projects and clips.
+    """
+    return _step(
+        "l2_step_", _l2_kernel, x_adv, x, grad, step_size, eps, bounds, mask, momentum, decay
+    )
