@@ -1,0 +1,72 @@
+"""Borrows the caller's model for an attack, and hands it back as it was."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+Model = Callable[[Tensor], Tensor]
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return any(map(vars(module).get, _HOOKS))
+
+
+def has_global_hooks() -> bool:
+    return any(getattr(nn.modules.module, f"_global{name}") for name in _HOOKS)
+
+
+def unwrap(model: Model) -> Model:
+    """The module inside DistributedDataParallel or torch.compile.
+
+    The first would wait for the other ranks, and the second would compile again as the batch shrinks.
+    """
+    while isinstance(model, nn.Module) and not has_hooks(model):
+        inner = model._modules.get("_orig_mod") if "_orig_mod" in model._modules else None
+        if isinstance(model, nn.parallel.DistributedDataParallel):
+            inner = model.module
+        if inner is None:
+            break
+        model = inner
+    return model
+
+
+@contextmanager
+def borrowed(model: Model, eval_mode: bool) -> Iterator[list[nn.Module]]:
+    """Freezes the weights and shields the buffers of `model`, and yields its modules."""
+    owner = getattr(model, "__self__", model)  # A bound method belongs to its module.
+    modules = list(owner.modules()) if isinstance(owner, nn.Module) else []
+    modes = [module.training for module in modules]
+    trainable = [
+        weight
+        for module in modules
+        for weight in module._parameters.values()
+        if weight is not None and weight.requires_grad and weight.is_leaf
+    ]
+    buffers: list[tuple[nn.Module, str, Tensor]] = []
+    try:
+        if eval_mode and any(modes):
+            modules[0].eval()
+        for weight in trainable:
+            weight.requires_grad = False
+        for module in modules:
+            if isinstance(module, _BatchNorm) and not module.training:
+                continue
+            # Copying values back instead would bump versions that a pending backward pass checks.
+            for name, buffer in module._buffers.items():
+                if buffer is not None:
+                    buffers.append((module, name, buffer))
+                    module._buffers[name] = buffer.clone()
+        yield modules
+    finally:
+        for module, name, buffer in buffers:
+            module._buffers[name] = buffer
+        for weight in trainable:
+            weight.requires_grad = True
+        # Parents come first, so each module ends in its own mode. `train` may be overridden.
+        for module, mode in zip(modules, modes, strict=True):
+            if module.training != mode:
+                module.train(mode)

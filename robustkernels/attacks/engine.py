@@ -1,0 +1,261 @@
+"""The model's passes, which are most of an attack's time. Every attack runs them through here."""
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from robustkernels.attacks.borrowing import Model, borrowed, unwrap
+from robustkernels.attacks.fast_copy import make_fast_copy
+from robustkernels.attacks.outputs import are_probabilities, checked_scores, logits_behind
+from robustkernels.attacks.problem import Bounds, Problem
+from robustkernels.attacks.replay import Batched, Replay
+from robustkernels.attacks.working_set import WorkingSet
+
+# From logits and per-sample tensors to: a value to ascend, its gradient, and success flags.
+Objective = Callable[..., tuple[Tensor, Tensor, Tensor]]
+
+# Making the fast copy costs about as much as a few samples' passes.
+_SAMPLE_PASSES_WORTH_A_COPY = 32
+# On a CPU a batch runs in slices whose widest layer is about this size per thread, to stay in cache.
+_SLICE_BYTES = 1 << 20
+_GPU_POLL_INTERVAL = 8
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    """How an attack runs the model.
+
+    eval_mode: False leaves each module in its own mode. Its statistics are still restored.
+    fast: False always runs the model itself, never a private copy with BatchNorm folded.
+    precision: torch.bfloat16 or torch.float16 runs the model under autocast.
+    replay: runs each pass as a CUDA graph. It has not yet run on a GPU.
+    poll_interval: steps between looks at which samples have finished, each of which makes the host
+        wait for the device. By default 1 on a CPU and 8 elsewhere.
+    """
+
+    eval_mode: bool = True
+    fast: bool = True
+    precision: torch.dtype | None = None
+    replay: bool = False
+    poll_interval: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.precision not in (None, torch.bfloat16, torch.float16):
+            raise ValueError(
+                f"precision must be None, torch.bfloat16 or torch.float16, not {self.precision!r}"
+            )
+        if self.poll_interval is not None and self.poll_interval < 1:
+            raise ValueError(f"poll_interval must be at least 1, not {self.poll_interval}")
+
+
+class Ascent(NamedTuple):
+    value: Tensor
+    gradient: Tensor  # Of the value, with respect to the input. Always finite.
+    success: Tensor
+
+
+class Engine:
+    """Logits and input gradients, for rows in the form of `Problem.clean`.
+
+    `passes` is about how many passes each sample will take.
+    """
+
+    def __init__(
+        self, model: Model, problem: Problem, options: EngineOptions, passes: int, training: bool
+    ) -> None:
+        self.problem, self.options = problem, options
+        self.classes = 0  # Known after the first pass.
+        self.sample_passes = 0
+        self._own_model = self._model = model
+        self._training = training
+        self._device = device = problem.clean.device
+        self._poll_interval = options.poll_interval or (
+            1 if device.type == "cpu" else _GPU_POLL_INTERVAL
+        )
+        self._returns_probabilities = False
+        self._loss_scale: Tensor | None = None
+        self._replays: dict[Objective, Replay] = {}
+        self._slice = max(len(problem.clean), 1)
+        if options.replay and device.type != "cuda":
+            raise ValueError(f"{problem.name}: replay needs a CUDA device, but x is on {device}")
+
+        self.fast_copy = None
+        pays = passes * len(problem.clean) >= _SAMPLE_PASSES_WORTH_A_COPY
+        if options.fast and pays and not training:
+            examples = self._as_input(problem.clean[:2])
+            self.fast_copy = make_fast_copy(model, examples, options.precision)
+        if self.fast_copy:
+            self._model = self.fast_copy.model
+            if device.type == "cpu":
+                # Each slice reads all the weights again, so it must outweigh them.
+                budget = max(_SLICE_BYTES * torch.get_num_threads(), self.fast_copy.weight_bytes)
+                self._slice = max(budget // max(self.fast_copy.activation_bytes, 1), 1)
+
+    @property
+    def tolerance(self) -> float:
+        """How far, relative to its size, a logit may move when it is scored in another batch."""
+        types = (self.problem.dtype, self._autocast_type() or self.problem.dtype)
+        rounding = max(torch.finfo(dtype).eps for dtype in types)
+        if self._device.type == "cuda" and rounding > 1e-10:
+            rounding = max(rounding, 2.0**-11)  # Convolutions use TF32 by default.
+        return min(256 * rounding, max(2 * rounding, 2.0**-10))
+
+    def working_set(self, **state: Tensor | None) -> WorkingSet:
+        # In training mode BatchNorm mixes the samples, so none of them may leave.
+        return WorkingSet(self._poll_interval, not self._training, **state)
+
+    def labels(self, targeted: bool) -> Tensor:
+        """The caller's labels, or else the model's predictions."""
+        if self.problem.labels is not None:
+            return self.problem.labels
+        if targeted:
+            raise ValueError(f"{self.problem.name}: a targeted attack needs target classes")
+        exact = self.options.precision is None
+        return (self.logits if exact else self.own_logits)(self.problem.clean).argmax(1)
+
+    def logits(self, x: Tensor) -> Tensor:
+        self.sample_passes += len(x)
+        with self._autocast():
+            return self._in_slices(lambda rows: (self._forward(self._model, rows.clone()),), x)[0]
+
+    def own_logits(self, x: Tensor) -> Tensor:
+        """From the caller's own model, in its own precision."""
+        self.sample_passes += len(x)
+        return self._in_slices(lambda rows: (self._forward(self._own_model, rows.clone()),), x)[0]
+
+    def ascent(self, objective: Objective, x: Tensor, *per_sample: Tensor) -> Ascent:
+        """One forward and one backward pass for `objective(logits, *per_sample)`."""
+        self.sample_passes += len(x)
+        run: Batched = partial(self._ascent, objective)
+        # The first pass inspects the model's output, which a graph cannot.
+        if self.options.replay and objective in self._replays:
+            return Ascent(*self._replays[objective](x, *per_sample))
+        if self.options.replay and not self._training:
+            self._replays[objective] = Replay(run)
+        return Ascent(*self._in_slices(run, x, *per_sample))
+
+    def is_deterministic(self, objective: Objective, x: Tensor, *per_sample: Tensor) -> bool:
+        """Whether two passes agree exactly, and draw no random numbers."""
+        if self._training:
+            return False
+        before = self._random_states()
+        few = [tensor[:2] for tensor in (x, *per_sample)]
+        first, second = self._ascent(objective, *few), self._ascent(objective, *few)
+        return all(map(torch.equal, first, second)) and before == self._random_states()
+
+    def _random_states(self) -> tuple[object, ...]:
+        states = [torch.get_rng_state()]
+        if self._device.type == "cuda":
+            states.append(torch.cuda.get_rng_state(self._device))
+        return random.getstate(), *(state.tolist() for state in states)
+
+    def _in_slices(self, run: Batched, *tensors: Tensor) -> tuple[Tensor, ...]:
+        if len(tensors[0]) <= self._slice:
+            return run(*tensors)
+        slices = zip(*(tensor.split(self._slice) for tensor in tensors), strict=True)
+        results = [run(*rows) for rows in slices]
+        return tuple(torch.cat(parts) for parts in zip(*results, strict=True))
+
+    def _ascent(self, objective: Objective, x: Tensor, *per_sample: Tensor) -> tuple[Tensor, ...]:
+        leaf, logits = self._record(x)
+        value, seed, success = objective(logits.detach(), *per_sample)
+        return value, self._backward(leaf, logits, seed), success
+
+    def _record(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        leaf = x.detach().requires_grad_()
+        with torch.enable_grad(), self._autocast():
+            logits = self._forward(self._model, leaf)
+        if not logits.requires_grad:
+            raise ValueError(
+                f"{self.problem.name}: the model's output has no gradient with respect to its "
+                "input. Look for torch.no_grad(), .detach() or NumPy in its forward pass"
+            )
+        return leaf, logits
+
+    def _backward(self, leaf: Tensor, logits: Tensor, seed: Tensor, keep: bool = False) -> Tensor:
+        if torch.float16 not in (self.problem.dtype, self._autocast_type()):
+            (gradient,) = torch.autograd.grad(logits, leaf, seed, retain_graph=keep)
+            return gradient.nan_to_num_(0).contiguous()
+
+        # float16 loses small gradients, so each seed is made as large as the model can take.
+        def scaled_by(scale: Tensor) -> Tensor:
+            factor = scale / seed.abs().amax(1, keepdim=True).clamp_min(1e-30)
+            return torch.autograd.grad(logits, leaf, seed * factor, retain_graph=True)[0] / factor
+
+        if self._loss_scale is None:
+            scale = seed.new_tensor(2.0**15)
+            while scale > 2.0**-10 and not scaled_by(scale).isfinite().all():
+                scale /= 8
+            self._loss_scale = scale / 4 if scale > 2.0**-10 else scale.fill_(1)
+        gradient = scaled_by(self._loss_scale)
+        overflowed = ~gradient.isfinite().all() & (self._loss_scale > 2.0**-4)
+        self._loss_scale *= torch.where(overflowed, 0.5, 1.0)
+        return gradient.nan_to_num_(0).contiguous()
+
+    def _forward(self, model: Model, x: Tensor) -> Tensor:
+        batch = self._as_input(x)
+        output = logits_behind(model, batch) if self._returns_probabilities else model(batch)
+        scores = checked_scores(self.problem.name, output, len(x))
+        if not self.classes:
+            self.classes = scores.shape[1]
+            self._check_labels()
+            if are_probabilities(scores):
+                self._returns_probabilities = True
+                return self._forward(model, x)
+        return scores.to(x.dtype)
+
+    def _check_labels(self) -> None:
+        if self.problem.labels is None:
+            return
+        least, most = torch.stack(self.problem.labels.aminmax()).tolist()
+        if least < 0 or most >= self.classes:
+            raise ValueError(
+                f"{self.problem.name}: labels span [{least}, {most}], "
+                f"but the model has {self.classes} classes"
+            )
+
+    def _as_input(self, x: Tensor) -> Tensor:
+        return x.view(len(x), *self.problem.shape[1:]).to(self.problem.dtype)
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        if self.options.precision is None:
+            return nullcontext()
+        return torch.autocast(self._device.type, self.options.precision, cache_enabled=False)
+
+    def _autocast_type(self) -> torch.dtype | None:
+        kind = self._device.type
+        ambient = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        return self.options.precision or ambient
+
+
+@contextmanager
+def open_engine(
+    name: str,
+    model: Model,
+    x: Tensor,
+    y: Tensor | None,
+    *,
+    bounds: Bounds,
+    mask: Tensor | None,
+    options: EngineOptions | None,
+    passes: int,
+) -> Iterator[Engine]:
+    """Checks the arguments and borrows the model. Inside, grad mode and inference mode are off."""
+    if not callable(model):
+        raise TypeError(f"{name}: the model must be callable, but is a {type(model).__name__}")
+    options = options or EngineOptions()
+    with torch.inference_mode(False), torch.no_grad():
+        if isinstance(x, Tensor) and x.is_inference():
+            x = x.clone()  # Autograd refuses tensors made in inference mode.
+        problem = Problem(name, x, y, bounds, mask)
+        model = unwrap(model)
+        on_device = torch.cuda.device(x.device) if x.is_cuda else nullcontext()
+        with on_device, borrowed(model, options.eval_mode) as modules:
+            training = not options.eval_mode and any(module.training for module in modules)
+            yield Engine(model, problem, options, passes, training)

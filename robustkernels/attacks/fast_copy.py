@@ -1,0 +1,185 @@
+"""A private copy of a model that computes the same function with less work.
+
+The copy shares the model's classes and runs its Python code, so custom gradients and settings are
+kept. It is traced, folded and checked afresh for each attack, so it cannot be stale.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from robustkernels.attacks.borrowing import Model, has_global_hooks, has_hooks, unwrap
+
+_LAYERS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear)
+_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+_CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
+# After any of these, Python may take a path that the trace did not see.
+_READS_VALUES = frozenset(
+    "__array__ __bool__ __float__ __index__ __int__ allclose equal item numpy tolist".split()
+)
+
+
+@dataclass(frozen=True)
+class FastCopy:
+    model: nn.Module
+    folded: int  # BatchNorm layers that are gone.
+    channels_last: bool
+    activation_bytes: int  # Of the widest layer, for one sample.
+    weight_bytes: int  # Of the largest layer.
+
+
+def make_fast_copy(model: Model, x: Tensor, precision: torch.dtype | None) -> FastCopy | None:
+    """None if the model cannot be copied, or the copy would not compute the same."""
+    if not isinstance(model, nn.Module) or has_global_hooks():
+        return None
+    # On a GPU, channels-last is known to pay only for the half types.
+    wants_channels_last = x.device.type == "cpu" or precision is not None or x.element_size() == 2
+    try:
+        with torch.no_grad():
+            copy, trace = _copy_tree(model, {}), _Trace()
+            with trace:
+                expected = copy(x[:1].clone())
+            if trace.reads_values:
+                return None
+            for channels_last in (True, False) if wants_channels_last else (False,):
+                folded = _rewrite(copy, trace, channels_last)
+                if _agrees(copy, x, expected):
+                    _cast_layers(copy, precision)
+                    return FastCopy(
+                        copy, folded, channels_last, trace.activation_bytes, trace.weight_bytes
+                    )
+                copy = _copy_tree(model, {})
+    except Exception:  # If the model itself is at fault, it raises again when it is used as it is.
+        return None
+    return None
+
+
+def _copy_tree(module: nn.Module, copies: dict[int, nn.Module]) -> nn.Module:
+    """New modules around the same tensors."""
+    module = cast(nn.Module, unwrap(module))
+    if id(module) in copies:
+        return copies[id(module)]
+    if has_hooks(module) or "forward" in vars(module) or isinstance(module, torch.jit.ScriptModule):
+        raise TypeError("this module's behaviour is tied to the original object")
+    copy = copies[id(module)] = object.__new__(type(module))
+    children = module._modules.items()
+    vars(copy).update(
+        vars(module),
+        _parameters=dict(module._parameters),
+        _buffers=dict(module._buffers),
+        _modules={name: c if c is None else _copy_tree(c, copies) for name, c in children},
+        _compiled_call_impl=None,
+    )
+    return copy
+
+
+def _tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, (list, tuple)):
+            yield from _tensors_in(value)
+
+
+class _Trace(TorchFunctionMode):
+    """Notes, during one forward pass, which BatchNorm reads which layer and who else does."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.uses: Counter[int] = Counter()
+        self.weight_of: dict[int, tuple[Tensor, Tensor]] = {}  # Holding an output keeps its id.
+        self.input_of: dict[int, Tensor] = {}  # By the id of the running mean.
+        self.reads_values = False
+        self.activation_bytes = self.weight_bytes = 0
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        self.reads_values |= getattr(func, "__name__", "") in _READS_VALUES
+        if result is not None and not any(True for _ in _tensors_in([result])):
+            return result  # A question about shape or type.
+        for tensor in _tensors_in((*args, *kwargs.values())):
+            self.uses[id(tensor)] += 1
+        if (func in _CONVOLUTIONS or func is functional.linear) and len(args) > 1:
+            self.activation_bytes = max(self.activation_bytes, result.nbytes)
+            self.weight_bytes = max(self.weight_bytes, args[1].nbytes)
+            if result.dim() == args[1].dim():  # Otherwise BatchNorm scales another dimension.
+                self.weight_of[id(result)] = args[1], result
+                self.uses[id(result)] = 0
+        elif func is functional.batch_norm:
+            self.input_of[id(args[1])] = args[0]
+        return result
+
+    def weight_before(self, norm: nn.Module) -> Tensor | None:
+        """The weight of the layer that feeds `norm` and nothing else, if each runs just once."""
+        output = self.input_of.get(id(norm.running_mean))
+        if norm.training or norm.running_mean is None or id(output) not in self.weight_of:
+            return None
+        weight = self.weight_of[id(output)][0]
+        is_private = all(self.uses[id(t)] == 1 for t in (weight, output, norm.running_mean))
+        return weight if is_private else None
+
+
+def _rewrite(copy: nn.Module, trace: _Trace, channels_last: bool) -> int:
+    modules: list[Any] = list(copy.modules())
+    norms = {id(trace.weight_before(m)): m for m in modules if type(m) in _NORMS}
+    folded = 0
+    for layer in modules:
+        if type(layer) not in _LAYERS:
+            continue
+        weight, norm = layer.weight, norms.get(id(layer.weight))
+        is_image = channels_last and weight.dim() == 4
+        layout = torch.channels_last if is_image else torch.preserve_format
+        if norm is None:
+            layer._parameters["weight"] = weight.to(memory_format=layout)
+            continue
+        scale, shift = _as_affine(norm)
+        layer._parameters["weight"] = torch.mul(
+            weight,
+            scale.view(-1, *[1] * (weight.dim() - 1)),
+            out=torch.empty_like(weight, memory_format=layout),
+        )
+        bias = shift if layer.bias is None else shift.addcmul(layer.bias, scale)
+        layer._parameters["bias"] = bias.to(weight.dtype)
+        vars(norm)["forward"] = _identity
+        folded += 1
+    return folded
+
+
+def _as_affine(norm: Any) -> tuple[Tensor, Tensor]:
+    variance = norm.running_var.to(torch.promote_types(norm.running_var.dtype, torch.float32))
+    scale = (variance + norm.eps).rsqrt_()
+    if norm.weight is not None:
+        scale *= norm.weight
+    shift = -norm.running_mean * scale
+    return scale, shift if norm.bias is None else shift.add_(norm.bias)
+
+
+def _identity(x: Tensor) -> Tensor:
+    return x
+
+
+def _agrees(copy: nn.Module, x: Tensor, expected: Tensor) -> bool:
+    """The second sample exposes a model that mixes the samples of a batch."""
+    try:
+        found = copy(x[:2].clone())[0]
+    except RuntimeError:  # `.view` refuses channels-last tensors.
+        return False
+    tolerance = max(1e-3, 8 * torch.finfo(expected.dtype).eps)
+    error = (found - expected).nan_to_num(0).abs().max()
+    return bool(error <= tolerance * expected.nan_to_num(0, 0, 0).abs().max())
+
+
+def _cast_layers(copy: nn.Module, precision: torch.dtype | None) -> None:
+    """Autocast would cast frozen weights again on every pass."""
+    for layer in copy.modules() if precision else ():
+        if type(layer) in _LAYERS and layer.weight.dtype == torch.float32:
+            layer._parameters["weight"] = cast(Any, layer.weight).to(precision)
