@@ -1,0 +1,31 @@
+"""The features that a classifier's last linear layer reads."""
+
+from contextlib import ExitStack
+from typing import Any
+
+from torch import Tensor, nn
+
+
+def logits_and_features(model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
+    """``model(x)``, and the input of the last ``nn.Linear`` that ran in it, from one pass.
+
+    Both carry gradients. The model is not wrapped, and no hook outlives the call.
+    """
+    features: Tensor | None = None
+
+    def keep(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        nonlocal features
+        features = args[0] if args else kwargs["input"]
+
+    # The order in which layers were declared need not be the order in which they run.
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if isinstance(module, nn.Linear):
+                hooks.enter_context(module.register_forward_pre_hook(keep, with_kwargs=True))
+        logits = model(x)
+    if features is None:
+        raise ValueError(
+            f"logits_and_features: {type(model).__name__} ran no nn.Linear layer, "
+            "whose input would be its features (torch.compile hides layers: pass the model itself)"
+        )
+    return logits, features

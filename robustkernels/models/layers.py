@@ -1,0 +1,14 @@
+"""Building blocks that the networks share."""
+
+from torch import nn
+
+
+def conv_norm(in_channels: int, out_channels: int, stride: int = 1) -> list[nn.Module]:
+    """A 3x3 convolution and its BatchNorm."""
+    conv = nn.Conv2d(in_channels, out_channels, 3, stride, padding=1, bias=False)
+    return [conv, nn.BatchNorm2d(out_channels)]
+
+
+def pooled_linear(channels: int, num_classes: int) -> list[nn.Module]:
+    """Logits from the mean of each channel."""
+    return [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, num_classes)]
