@@ -1,0 +1,1 @@
+"""What `robustkernels demo` trains and measures."""
