@@ -10,10 +10,12 @@
 #define RK_INLINE __host__ __device__ __forceinline__
 #define RK_KERNEL __device__ __forceinline__
 #define RK_UNROLL _Pragma("unroll")
+#define RK_NO_UNROLL _Pragma("unroll 1")
 #else
 #define RK_INLINE inline __attribute__((always_inline))
 #define RK_KERNEL inline
 #define RK_UNROLL _Pragma("GCC unroll 16")
+#define RK_NO_UNROLL
 #endif
 
 namespace rk {

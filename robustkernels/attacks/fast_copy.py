@@ -21,7 +21,7 @@ _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
 # After any of these, Python may take a path that the trace did not see.
 _READS_VALUES = frozenset(
-    "__array__ __bool__ __float__ __index__ __int__ allclose equal item numpy tolist".split()
+    ["__array__", "__bool__", "__float__", "__index__", "__int__", "allclose", "equal", "item", "numpy", "tolist"]
 )
 
 
