@@ -118,8 +118,8 @@ void Call::check_unaliased(const Argument& written) const {
 PerSample Call::labels(const char* name, const Tensor& tensor, int64_t classes) {
   const Argument argument = take(name, tensor, Kind::indices);
   check(argument.rank() == 1 && argument.sizes[0] == samples(), name,
-        " must hold one class index per sample, with shape [", samples(), "], but has shape ",
-        argument.sizes);
+        " must hold one class index for each of the ", samples(), " samples of ", lead_.name,
+        ", but has shape ", argument.sizes);
   const PerSample indices{argument.data, argument.dtype, argument.strides[0]};
   for (int64_t i = 0, count = backend.asserts_values ? 0 : samples(); i < count; ++i) {
     const int64_t label = read_index(indices, i);

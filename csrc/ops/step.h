@@ -97,12 +97,14 @@ struct LinfStep : Step {
 
   template <class G>
   RK_KERNEL void run(G& g) const {
+    using Real = typename G::Real;
     using Pack = typename G::Pack;
     StepSample<G> step(*this, g);
     if (!step.prepare()) return;
     step.finish([&](const Pack& x_adv, const Pack& x, const Pack& direction) {
-      const Pack moved = x_adv + sign<typename G::Real>(direction) * step.step_size;
-      return clamp(moved, x - step.eps, x + step.eps);
+      const Pack moved = x_adv + sign<Real>(direction) * step.step_size;
+      // The clamp alone would ignore a NaN in x.
+      return clamp(moved + x * Real(0), x - step.eps, x + step.eps);
     });
   }
 };

@@ -37,6 +37,8 @@ def _step(
     dispatch.require_tensor(op, "x", x)
     dispatch.require_tensor(op, "grad", grad)
     written = (x_adv,) if momentum is None else (x_adv, momentum)
+    if mask is not None:
+        dispatch.require_tensor(op, "mask", mask)
     if momentum is not None:
         dispatch.require_tensor(op, "momentum", momentum)
     if (x_adv.requires_grad or written[-1].requires_grad) and torch.is_grad_enabled():

@@ -41,7 +41,8 @@ class DiversityTester(BranchTests, LabelledLossTester):
 class TestLogdetDiversity(DiversityTester):
     name = "logdet_diversity"
     option_strategies: ClassVar = {"jitter": JITTERS}
-    # Rounding the rows is magnified by up to 1 / sqrt(jitter) where they are nearly dependent.
+    # Where rows are nearly dependent, their rounding is magnified by up to 1 / sqrt(jitter), and
+    # the Gram matrix's, in the reference too, by up to 1 / jitter.
     slack = 100.0
 
     def kernel_arguments(self, inputs):

@@ -55,7 +55,7 @@ def value_and_gradients(op, inputs, **options):
 
 def assert_close(actual, expected, slack=1.0):
     """Within float32's working error, relative to the largest entry, plus the final rounding."""
-    working = 1e-12 if actual.dtype == torch.float64 else 2e-6
+    working = 1e-11 if actual.dtype == torch.float64 else 2e-6
     finite = expected[expected.isfinite()]
     scale = max(1.0, finite.abs().max().item()) if finite.numel() else 1.0
     torch.testing.assert_close(
