@@ -17,6 +17,7 @@ LossAndGradient run(Call& call, Diversity& op, const Tensor& labels, const std::
   Tensor gradient = call.empty({with_gradient ? call.samples() : 0, op.branches, op.classes},
                                call.working_dtype());
   if (with_gradient) op.gradient = call.rows(call.output(gradient));
+  if (op.reduction == Reduction::mean) op.gradient_scale = 1.0 / call.samples();
   call.launch(op);
   return {std::move(loss), std::move(gradient)};
 }
@@ -71,22 +72,32 @@ LossAndGradient ensemble(const Tensor& logits, const Tensor& labels, OptionalTen
   return run(call, op, labels, reduction, autocast, with_gradient);
 }
 
-Tensor backward(const Tensor& grad_output, const Tensor& logits, const Tensor& gradient,
-                std::string reduction) {
-  Call call("diversity_backward", "logits", logits);
+void scale(Call& call, const Tensor& grad_output, const Argument& gradient,
+           const Argument& scaled) {
   ScaleRows op;
-  op.rows = call.rows(call.floats_like_lead("gradient", gradient));
-  op.scale = call.upstream(grad_output, call.reduction(reduction));
-  Tensor scaled = call.empty(call.lead().sizes, call.lead().dtype);
-  op.scaled = call.rows(call.output(scaled));
-  if (call.samples() > 0 && op.scale.stride == 0 && gradient.is_contiguous()) {
+  op.rows = call.rows(gradient);
+  op.scaled = call.rows(scaled);
+  op.scale = call.upstream(grad_output, grad_output.dim() == 0 ? Reduction::sum : Reduction::none);
+  if (call.samples() > 0 && op.scale.stride == 0 && gradient.tensor->is_contiguous()) {
     // One scale serves all, so one long row avoids a ragged end per sample.
     op.samples = 1;
     op.rows.width = op.scaled.width = call.lead().numel();
     op.rows.sample_stride = op.scaled.sample_stride = 0;
   }
   call.launch(op);
+}
+
+Tensor backward(const Tensor& grad_output, const Tensor& logits, const Tensor& gradient) {
+  Call call("diversity_backward", "logits", logits);
+  const Argument saved = call.floats_like_lead("gradient", gradient);
+  Tensor scaled = call.empty(call.lead().sizes, call.lead().dtype);
+  scale(call, grad_output, saved, call.output(scaled));
   return scaled;
+}
+
+void backward_in_place(const Tensor& gradient, const Tensor& grad_output) {
+  Call call("diversity_backward_", "gradient", gradient, true);
+  scale(call, grad_output, call.lead(), call.lead());
 }
 
 }  // namespace
@@ -99,6 +110,8 @@ RK_REGISTER(ensemble, "ensemble_diversity_loss",
             " float mu, float output_weight, float jitter, str reduction, bool autocast,"
             " bool with_gradient) -> (Tensor, Tensor)")
 RK_REGISTER(backward, "diversity_backward",
-            "(Tensor grad_output, Tensor logits, Tensor gradient, str reduction) -> Tensor")
+            "(Tensor grad_output, Tensor logits, Tensor gradient) -> Tensor")
+RK_REGISTER(backward_in_place, "diversity_backward_",
+            "(Tensor(a!) gradient, Tensor grad_output) -> ()")
 
 }  // namespace rk::binding

@@ -21,7 +21,7 @@ class SerialGroup {
   template <class T>
   struct Table {
     T* data;
-    RK_INLINE const T& operator[](int i) const { return data[i]; }
+    RK_INLINE const T& operator[](int64_t i) const { return data[i]; }
     RK_INLINE void set(int i, const T& value) const { data[i] = value; }
   };
 
@@ -64,6 +64,8 @@ class SerialGroup {
   RK_INLINE Real item(const PerSample& numbers, int64_t i) const {
     return read_number<Real, Memory>(numbers, i);
   }
+  static RK_INLINE bool any(bool condition) { return condition; }
+  static RK_INLINE bool any(typename Pack::Mask mask) { return any_lane(Words(mask)); }
   static RK_INLINE Pack narrow(const WidePack& x) { return narrowed(x); }
 
  private:
@@ -102,6 +104,8 @@ class RowGroup : public SerialGroup<Real> {
     RK_INLINE Pack load(const Row& row) const { return row.load(first, count()); }
     RK_INLINE Pack load(const Row& row, Real fill) const { return within(load(row), fill); }
     RK_INLINE void store(const Row& row, Pack x) const { row.store(first, count(), x); }
+    // Fetches a later row while this one keeps the processor busy.
+    RK_INLINE void prefetch(const Row& row, int64_t ahead) const { row.prefetch(first + ahead); }
     RK_INLINE Pack within(Pack x, Real fill) const {
       return Full ? x : select(lane_numbers<typename Pack::Mask>() < remaining, x, Pack(fill));
     }
@@ -237,13 +241,20 @@ class SampleGroup : public SerialGroup<float> {
 
   struct Row {
     Pack* data;
-    RK_INLINE Row from(int64_t offset) const { return {data + offset}; }
+    // Memory that a transposition will soon touch. A tile of contiguous samples is as long as its
+    // staged rows, so a sweep over those can prefetch all of it.
+    const Pack* upcoming;
+    RK_INLINE Row from(int64_t offset) const { return {data + offset, upcoming + offset}; }
   };
 
   struct At : Cursor {
     RK_INLINE Pack load(const Row& row, float = 0) const { return row.data[slot]; }
     RK_INLINE void store(const Row& row, Pack x) const { row.data[slot] = x; }
-    RK_INLINE Words is(const Index& index) const { return index == int32_t(slot); }
+    RK_INLINE void prefetch(const Row& row, int64_t) const {
+      __builtin_prefetch(row.upcoming + slot, 0, 2);
+    }
+    RK_INLINE Pack within(Pack x, float) const { return x; }
+    RK_INLINE Pack::Mask is(const Index& index) const { return index == int32_t(slot); }
   };
 
   RK_INLINE SampleGroup(char* scratch, int64_t first, int count)
@@ -253,7 +264,7 @@ class SampleGroup : public SerialGroup<float> {
   RK_INLINE bool is_first_chunk() const { return true; }
 
   RK_INLINE Row read(const Operand& operand) {
-    const Row row = stage(operand);
+    const Row row = stage(operand, first + kLanes);
     if (is_plain(operand)) {
       transpose_in<PlainRow<float>>(operand, row);
     } else {
@@ -264,7 +275,7 @@ class SampleGroup : public SerialGroup<float> {
 
   RK_INLINE Row write(const Operand& operand) {
     if (!operand.data) return {};
-    outputs[output_count] = {&operand, stage(operand)};
+    outputs[output_count] = {&operand, stage(operand, first)};
     return outputs[output_count++].row;
   }
 
@@ -332,7 +343,11 @@ class SampleGroup : public SerialGroup<float> {
  private:
   // Spare lanes repeat the last sample, so they read valid memory.
   RK_INLINE int64_t sample(int lane) const { return first + rk::min(lane, count - 1); }
-  RK_INLINE Row stage(const Operand& operand) { return {table<Pack>(operand.width).data}; }
+  RK_INLINE Row stage(const Operand& operand, int64_t upcoming_sample) {
+    const int64_t offset = upcoming_sample * operand.sample_stride * size_of(operand.dtype);
+    return {table<Pack>(operand.width).data,
+            reinterpret_cast<const Pack*>(static_cast<char*>(operand.data) + offset)};
+  }
   static RK_INLINE bool is_plain(const Operand& operand) {
     return operand.dense && operand.dtype == Dtype::f32;
   }

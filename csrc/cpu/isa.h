@@ -66,6 +66,7 @@ RK_INLINE Shorts to_float16(Floats x) { return Shorts(RK_INTRINSIC(cvtps_ph)(x, 
 RK_INLINE Floats to_floats(Doubles low, Doubles high) {
   return _mm512_insertf32x8(_mm512_castps256_ps512(_mm512_cvtpd_ps(low)), _mm512_cvtpd_ps(high), 1);
 }
+RK_INLINE bool any_lane(Words mask) { return _mm512_movepi32_mask(__m512i(mask)); }
 RK_INLINE Words extend(Shorts x) { return Words(_mm512_cvtepu16_epi32(Packed(x))); }
 RK_INLINE Words load_words(const void* from, int count) {
   return Words(_mm512_maskz_loadu_ps((1u << count) - 1, from));
@@ -77,6 +78,7 @@ RK_INLINE void store_words(void* to, Words x, int count) {
 RK_INLINE Floats to_floats(Doubles low, Doubles high) {
   return _mm256_set_m128(_mm256_cvtpd_ps(high), _mm256_cvtpd_ps(low));
 }
+RK_INLINE bool any_lane(Words mask) { return _mm256_movemask_ps(Floats(mask)); }
 RK_INLINE Words extend(Shorts x) { return Words(_mm256_cvtepu16_epi32(Packed(x))); }
 RK_INLINE Words load_words(const void* from, int count) {
   const auto wanted = __m256i(lane_numbers<Words>() < count);
@@ -116,6 +118,7 @@ RK_INLINE Shorts to_float16(Floats x) {
   for (int i = 0; i < kFloatLanes; ++i) out[i] = Float16(x[i]).bits;
   return out;
 }
+RK_INLINE bool any_lane(Words mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
 RK_INLINE Words extend(Shorts x) { return __builtin_convertvector(x, Words); }
 RK_INLINE Words load_words(const void* from, int count) {
   Words out{};

@@ -19,6 +19,7 @@ struct PlainRow {
   }
   RK_INLINE void store(int64_t i, int count, Pack<Real> x) const { x.store(data + i, count); }
   RK_INLINE Real item(int64_t i) const { return data[i]; }
+  RK_INLINE void prefetch(int64_t i) const { __builtin_prefetch(data + i, 0, 2); }
 };
 
 template <class Real, class Stored>
@@ -91,6 +92,7 @@ struct AnyRow {
   }
 
   RK_INLINE Real item(int64_t i) const { return gather(operand, origin, start + i, 1).v[0]; }
+  RK_INLINE void prefetch(int64_t) const {}
 
  private:
   template <class Stored>

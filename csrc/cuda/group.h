@@ -51,6 +51,7 @@ class Group {
 
     RK_KERNEL Pack load(const Row& row, Real = 0) const { return row.load(first); }
     RK_KERNEL void store(const Row& row, const Pack& x) const { row.store(first, x); }
+    RK_KERNEL void prefetch(const Row&, int64_t) const {}
     RK_KERNEL Pack within(const Pack& x, Real) const { return x; }
     RK_KERNEL typename Pack::Mask is(Index index) const {
       const int lane = rk::min<uint64_t>(index - first, kLanes);
@@ -198,6 +199,13 @@ class Group {
     RK_UNROLL
     for (int i = 1; i < kLanes; ++i) top = rk::max(top, x.v[i]);
     return peak(top);
+  }
+  static RK_KERNEL bool any(bool condition) { return condition; }
+  static RK_KERNEL bool any(const typename Pack::Mask& mask) {
+    bool found = false;
+    RK_UNROLL
+    for (int i = 0; i < kLanes; ++i) found |= mask.v[i];
+    return found;
   }
   static RK_KERNEL Pack narrow(const WidePack& x) { return convert<Real>(x); }
   static RK_KERNEL Stat narrow(double x) { return x; }

@@ -21,52 +21,71 @@ struct BranchMixture : Op {
     using Real = typename G::Real;
     using Pack = typename G::Pack;
     using Stat = typename G::Stat;
+    // A class this far below the first branch's peak may be too unlikely for plain probabilities.
+    static constexpr Real kRemote = 40;
 
-    const BranchMixture& op;
-    typename G::Row logits;
+    const int branches;
+    const int64_t classes;
+    const typename G::Row logits;
+    const typename G::Memo weights;
     typename G::template Table<Stat> peak, inverse_sum;
 
-    // `keep(n, at, exp(z - peak))` sees each unnormalised probability.
-    template <class Keep>
-    RK_KERNEL Softmaxes(const BranchMixture& op, G& g, Keep keep)
-        : op(op),
+    RK_KERNEL Softmaxes(const BranchMixture& op, G& g)
+        : branches(op.branches),
+          classes(op.classes),
           logits(g.read(op.logits)),
-          peak(g.template table<Stat>(op.branches)),
-          inverse_sum(g.template table<Stat>(op.branches)) {
-      for (int n = 0; n < op.branches; ++n) {
-        const auto row = logits.from(n * op.classes);
-        const Stat top = peak_of(g, op.classes, [&](auto at) { return load_logits(at, row); });
-        const Stat sum = sum_of(g, op.classes, [&](auto at) {
+          weights(g.memo(branches, classes)),
+          peak(g.template table<Stat>(branches)),
+          inverse_sum(g.template table<Stat>(branches)) {
+      for (int n = 0; n < branches; ++n) {
+        const auto row = logits.from(n * classes);
+        const Stat top = peak_of(g, classes, [&](auto at) { return load_logits(at, row); });
+        g.once([&] { peak.set(n, top); });
+      }
+      g.sync();
+      for (int n = 0; n < branches; ++n) {
+        const auto row = logits.from(n * classes);
+        const Stat top = peak[n];
+        const Stat sum = sum_of(g, classes, [&](auto at) {
+          at.prefetch(row, branches * classes);
           const Pack weight = exp(load_logits(at, row) - top);
-          keep(n, at, weight);
+          at.remember(weights, n, weight);
           return weight;
         });
-        g.once([&] {
-          peak.set(n, top);
-          inverse_sum.set(n, Real(1) / sum);
-        });
+        g.once([&] { inverse_sum.set(n, Real(1) / sum); });
       }
       g.sync();
     }
 
     template <class At>
     RK_KERNEL Pack gap(int n, const At& at) const {
-      return load_logits(at, logits.from(n * op.classes)) - peak[n];
+      return load_logits(at, logits.from(n * classes)) - peak[n];
     }
 
-    // Each class's largest gap. Relative to it, a class that all branches rule out keeps its
-    // digits.
+    template <class At>
+    RK_KERNEL Pack weight(int n, const At& at) const {
+      return at.recall(weights, n, [&] { return exp(gap(n, at)); });
+    }
+
+    template <class At>
+    RK_KERNEL Pack remoteness(const At& at) const {
+      return -at.within(gap(0, at), 0);
+    }
+
+    // A remote class's largest gap, relative to which it keeps its digits; 0 for the others.
     template <class At>
     RK_KERNEL Pack shift(const At& at) const {
       Pack top = -Limits<Real>::largest;
-      for (int n = 0; n < op.branches; ++n) top = max(top, gap(n, at));
-      return top;
+      for (int n = 0; n < branches; ++n) top = max(top, gap(n, at));
+      return select(remoteness(at) > kRemote, top, Pack(Real(0)));
     }
 
-    // p_n / exp(shift)
-    template <class At>
-    RK_KERNEL Pack share(int n, const At& at, const Pack& shift) const {
-      return exp(gap(n, at) - shift) * inverse_sum[n];
+    // The sum over the branches of weight_of(n), normalised.
+    template <class Weight>
+    RK_KERNEL Pack mix(Weight weight_of) const {
+      Pack sum = Real(0);
+      for (int n = 0; n < branches; ++n) sum += weight_of(n) * inverse_sum[n];
+      return sum;
     }
   };
 };
@@ -75,19 +94,23 @@ struct BranchAverage : BranchMixture {
   Operand average;
 
   RK_INLINE Values<const Operand*, 2> operands() const { return {&logits, &average}; }
-  RK_INLINE Scratch scratch() const { return {2 * branches, 0, 0}; }
+  RK_INLINE Scratch scratch() const { return {2 * branches, 0, branches}; }
 
   template <class G>
   RK_KERNEL void run(G& g) const {
     using Real = typename G::Real;
     using Pack = typename G::Pack;
-    const Softmaxes<G> softmaxes(*this, g, [](int, auto, auto) {});
+    const Softmaxes<G> softmaxes(*this, g);
     const auto out = g.write(average);
     const Real per_branch = Real(1) / branches;
     g.each(classes, [&](auto at) {
-      const Pack shift = softmaxes.shift(at);
-      Pack sum = Real(0);
-      for (int n = 0; n < branches; ++n) sum += softmaxes.share(n, at, shift);
+      Pack shift = Real(0), sum;
+      if (G::any(softmaxes.remoteness(at) > softmaxes.kRemote)) {
+        shift = softmaxes.shift(at);
+        sum = softmaxes.mix([&](int n) { return exp(softmaxes.gap(n, at) - shift); });
+      } else {
+        sum = softmaxes.mix([&](int n) { return softmaxes.weight(n, at); });
+      }
       at.store(out, min(shift + log(sum * per_branch), Pack(Real(0))));
     });
   }
@@ -104,36 +127,42 @@ struct BranchAverageBackward : BranchMixture {
   RK_KERNEL void run(G& g) const {
     using Real = typename G::Real;
     using Pack = typename G::Pack;
-    const auto weights = g.memo(branches, classes), shares = g.memo(branches, classes);
+    const Softmaxes<G> softmaxes(*this, g);
+    const auto up = g.read(upstream), out = g.write(gradient);
     const auto ratios = g.memo(1, classes);
-    const Softmaxes<G> softmaxes(
-        *this, g, [&](int n, auto at, const Pack& weight) { at.remember(weights, n, weight); });
-    const auto up = g.read(upstream);
-    const auto out = g.write(gradient);
 
-    // u / sum of the shares. A class that every branch masks passes no gradient on.
+    // The weights relative to each class's shift, which are the weights if no class is remote.
+    const bool has_remote = G::any(
+        peak_of(g, classes, [&](auto at) { return softmaxes.remoteness(at); }) > softmaxes.kRemote);
+    const auto shares = has_remote ? g.memo(branches, classes) : softmaxes.weights;
+    const auto compute_share = [&](int n, auto at) {
+      return exp(softmaxes.gap(n, at) - (has_remote ? softmaxes.shift(at) : Pack(Real(0))));
+    };
+    for (int n = 0; has_remote && n < branches; ++n) {
+      g.memorise(shares, n, classes, [&](auto at) { return compute_share(n, at); });
+    }
+    const auto share = [&](int n, auto at) {
+      return at.recall(shares, n, [&] { return compute_share(n, at); });
+    };
+
+    // A class that every branch masks passes no gradient on.
     const auto ratio = [&](auto at) {
-      const Pack shift = softmaxes.shift(at);
-      Pack sum = Real(0);
-      for (int n = 0; n < branches; ++n) {
-        const Pack share = softmaxes.share(n, at, shift);
-        at.remember(shares, n, share);
-        sum += share;
-      }
+      at.prefetch(up, classes);
+      const Pack sum = softmaxes.mix([&](int n) { return share(n, at); });
       return select(sum == Real(0), Pack(Real(0)), at.load(up) / sum);
     };
     g.memorise(ratios, 0, classes, ratio);
 
     for (int n = 0; n < branches; ++n) {
       const auto routed = [&](auto at) {
-        return at.recall(ratios, 0, [&] { return ratio(at); }) *
-               at.recall(shares, n, [&] { return softmaxes.share(n, at, softmaxes.shift(at)); });
+        return at.recall(ratios, 0, [&] { return ratio(at); }) * share(n, at);
       };
-      const auto scale = sum_of(g, classes, routed) * softmaxes.inverse_sum[n];
+      const auto inverse_sum = softmaxes.inverse_sum[n];
+      const auto mean = sum_of(g, classes, routed) * inverse_sum;
       const auto row = out.from(n * classes);
       g.each(classes, [&](auto at) {
-        const Pack weight = at.recall(weights, n, [&] { return exp(softmaxes.gap(n, at)); });
-        at.store(row, routed(at) - weight * scale);
+        at.prefetch(row, branches * classes);
+        at.store(row, (routed(at) - softmaxes.weight(n, at) * mean) * inverse_sum);
       });
     }
   }

@@ -14,13 +14,14 @@ struct Diversity : Op {
   static constexpr int kCost = 8;
 
   Operand logits;    // [branches * classes]
-  Operand gradient;  // Of each sample's own loss. Optional.
+  Operand gradient;  // Of the reduced loss, or of the sum without a reduction. Optional.
   PerSample labels;
   PerSample weight_tensor;  // Indexed by branch. Without data, `weights` holds.
   double weights[kMaxBranches] = {};
   int branches = 0;
   int64_t classes = 0;
   double gamma = 0, mu = 0, output_weight = 0, jitter = 0;
+  double gradient_scale = 1;  // 1 / samples for a mean.
 
   RK_INLINE int64_t span() const { return classes; }
   RK_INLINE Values<const Operand*, 2> operands() const { return {&logits, &gradient}; }
@@ -247,7 +248,7 @@ class DiversitySample {
   // diagonal takes out the radial part, as u_n . (A^-1 U)_n = 1 - jitter A^-1_nn.
   RK_KERNEL void turn_inverse_into_coefficients() {
     g.share_out(branches, [&](int n) {
-      const WideStat scale = inverse_norm[n] * (-2 * op.mu);
+      const WideStat scale = inverse_norm[n] * (-2 * op.mu * op.gradient_scale);
       for (int k = 0; k < branches; ++k) {
         WideStat entry = matrix[n * branches + k];
         if (k == n) entry = entry * (1 + op.jitter) - 1.0;
@@ -258,6 +259,7 @@ class DiversitySample {
 
   RK_KERNEL void write_gradient() {
     const auto out = g.write(op.gradient);
+    const Real scale = op.gradient_scale;
     const bool has_entropy = op.gamma != 0, has_logdet = op.mu != 0;
     for (int first = 0; first < branches; first += kTile) {
       // d z_nc = (p_nc - [c = y]) pull + p_nc spread (log P_c - centre) + the log-det's part.
@@ -267,15 +269,19 @@ class DiversitySample {
         if (op.output_weight != 0) {
           pull[slot] += Real(op.output_weight) * label_share(n) / output_sum;
         }
-        spread[slot] = weight[n] * (Real(op.gamma) / branches);
+        pull[slot] = pull[slot] * scale;
+        spread[slot] = weight[n] * (scale * Real(op.gamma) / branches);
         if (has_entropy) centre[slot] = mean_log[n];
       });
       g.each(classes, [&](auto at) {
         WidePack mixed[kTile] = {0.0, 0.0, 0.0, 0.0};
         for (int k = 0; has_logdet && k < branches; ++k) {
           const WidePack row = widen(masked_row(k, at));
-          tile(first, branches,
-               [&](int slot, int n) { mixed[slot] += row * matrix[n * branches + k]; });
+          // Spare slots repeat the last branch: in this innermost loop a test costs more.
+          RK_UNROLL
+          for (int slot = 0; slot < kTile; ++slot) {
+            mixed[slot] += row * matrix[min(first + slot, branches - 1) * branches + k];
+          }
         }
         const Pack logs = has_entropy ? log_of_mixture(at) : Pack(Real(0));
         tile(first, branches, [&](int slot, int n) {
@@ -283,6 +289,7 @@ class DiversitySample {
           const Pack at_label = entropy * label_mass[n] - other_mass[n] * pull[slot];
           const Pack elsewhere = masked_row(n, at) *
                                  ((entropy + pull[slot]) * other_scale[n] + G::narrow(mixed[slot]));
+          at.prefetch(out.from(n * classes), branches * classes);
           at.store(out.from(n * classes), select(at.is(label), at_label, elsewhere));
         });
       });

@@ -60,6 +60,8 @@ struct FeatureKl : KlArguments {
     const Stat f_peak = g.peak(f_peaks), r_peak = g.peak(r_peaks);
     const auto sums = g.template sums<3>(span(), [&](auto at, auto& sums) {
       const Pack a = (load_logits(at, f) - f_peak) * cool, b = (load_logits(at, r) - r_peak) * cool;
+      at.prefetch(f, span());
+      at.prefetch(r, span());
       const Pack weight = exp(a);
       sums[0] += weight;
       sums[1] += exp(b);

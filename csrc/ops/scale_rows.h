@@ -19,6 +19,7 @@ struct ScaleRows : Op {
   RK_KERNEL void run(G& g) const {
     const auto in = g.read(rows), out = g.write(scaled);
     const auto factor = g.get(scale);
+    if (rows.data == scaled.data && factor == 1) return;
     g.finish(span(), [&](auto at) { at.store(out, at.load(in) * factor); });
   }
 };

@@ -51,6 +51,7 @@ struct LabelledSoftmax {
     other_peak = peak_of(g, classes, [&](auto at) { return others(at, row, label); });
     const Stat other_sum = sum_of(g, classes, [&](auto at) {
       const Pack weight = exp(others(at, row, label) - other_peak);
+      at.prefetch(row, classes);
       keep(at, weight);
       return weight;
     });

@@ -85,6 +85,20 @@ def reference_gradients(
     return [next(found) if view.requires_grad else None for view in views]
 
 
+def may_reuse_extra(ctx: Any, grad_output: Tensor) -> bool:
+    """Whether backward may overwrite and return what forward saved: nobody will read it again.
+
+    On large inputs a second buffer costs more in page faults than the kernels take.
+    """
+    return (
+        getattr(ctx, "owns_extra", False)
+        and not torch.compiler.is_compiling()
+        and not torch._C._autograd._get_current_graph_task_keep_graph()
+        and not torch._C._functorch.is_legacy_batchedtensor(grad_output)
+        and not _transforms_active()
+    )
+
+
 def differentiable(
     name: str,
     save: Callable[[Any, tuple[Any, ...], Tensor | None], None],
@@ -113,6 +127,7 @@ def differentiable(
         with _below_autograd():
             value, extra = kernel(*inputs) if has_extra else (kernel(*inputs), None)
         save(ctx, inputs, extra)
+        ctx.owns_extra = True
         return value
 
     function: Any = type(

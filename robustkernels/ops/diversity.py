@@ -9,6 +9,7 @@ from robustkernels.ops import dispatch
 from robustkernels.reference.common import Branches
 
 _backward_kernel = dispatch.kernels.diversity_backward.default
+_backward_in_place = dispatch.kernels.diversity_backward_.default
 
 
 @torch.library.register_fake("robustkernels::logdet_diversity")
@@ -21,8 +22,13 @@ def _(logits: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
 
 
 @torch.library.register_fake("robustkernels::diversity_backward")
-def _(grad_output: Tensor, logits: Tensor, gradient: Tensor, reduction: str) -> Tensor:
+def _(grad_output: Tensor, logits: Tensor, gradient: Tensor) -> Tensor:
     return logits.new_empty(logits.shape)
+
+
+@torch.library.register_fake("robustkernels::diversity_backward_")
+def _(gradient: Tensor, grad_output: Tensor) -> None:
+    return None
 
 
 def _differentiable(name: str, formula: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -38,8 +44,11 @@ def _differentiable(name: str, formula: Callable[..., Tensor]) -> Callable[..., 
             (result,) = dispatch.reference_gradients(
                 lambda z: formula(z, labels, *ctx.settings), [logits], grad_output
             )
+        elif gradient.dtype == logits.dtype and dispatch.may_reuse_extra(ctx, grad_output):
+            _backward_in_place(gradient, grad_output)
+            result = gradient
         else:
-            result = _backward_kernel(grad_output, logits, gradient, ctx.settings[-1])
+            result = _backward_kernel(grad_output, logits, gradient)
         return (result,) + (None,) * (len(ctx.settings) + 3)
 
     return dispatch.differentiable(name, save, backward)

@@ -3,13 +3,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
 from robustkernels import reference
 from robustkernels.ops import dispatch
 from robustkernels.ops.region import number_or_tensor, split_bounds
 from robustkernels.reference.step import Bounds, Numbers
 
+_increment_version = torch._C._increment_version
 _linf_kernel = dispatch.kernels.linf_step_.default
 _l2_kernel = dispatch.kernels.l2_step_.default
 
@@ -61,7 +61,7 @@ def _step(
         decay,
     )
     if not torch.compiler.is_compiling():
-        increment_version(written)
+        _increment_version(written)
     return x_adv
 
 

@@ -19,8 +19,6 @@ JITTERS = st.sampled_from([1e-6, 1e-3, 0.5])
 
 
 class DiversityTester(BranchTests, LabelledLossTester):
-    copies = 2  # Saved and returned.
-
     def make(self, batch, width, branches=3):
         return {
             "logits": torch.randn(batch, branches, width),

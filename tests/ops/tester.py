@@ -6,6 +6,7 @@ from typing import ClassVar
 
 import pytest
 import torch
+import torch.utils.checkpoint
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.autograd import forward_ad
@@ -86,7 +87,6 @@ class OpTester:
     option_strategies: ClassVar = {}
     reduces = True
     slack = 1.0  # How far the op's conditioning multiplies the working error.
-    copies = 1  # Gradients that forward plus backward allocate for each input.
 
     def make(self, batch, width, branches=3):
         """Random inputs by name, in float32 on the CPU."""
@@ -271,6 +271,14 @@ class OpTester:
             gradient.zero_()
         assert_identical(list(torch.autograd.grad(total, leaves)), kept)
 
+    def test_vectorised_jacobian_and_checkpointing(self, device):
+        function, leaves = self.as_function(placed(self.make(3, 5), device), **self.per_sample)
+        jacobian = torch.autograd.functional.jacobian
+        assert_identical(jacobian(function, leaves, vectorize=True), jacobian(function, leaves))
+        total = torch.utils.checkpoint.checkpoint(function, *leaves, use_reentrant=False).sum()
+        expected = torch.autograd.grad(3 * function(*leaves).sum(), leaves)
+        assert_identical(torch.autograd.grad(3 * total, leaves), expected)
+
     def test_changed_input_is_noticed(self, device):
         function, leaves = self.as_function(placed(self.make(4, 10), device))
         total = function(*leaves).sum()
@@ -321,7 +329,7 @@ class OpTester:
         upstream = torch.ones_like(value)
         used = allocated_bytes(lambda: torch.autograd.grad(function(*leaves), leaves, upstream))
         gradients = sum(leaf.nbytes for leaf in leaves)
-        assert gradients <= used - value.nbytes <= (self.copies + 0.05) * gradients
+        assert gradients <= used - value.nbytes <= 1.05 * gradients
 
     def test_device_without_kernels_uses_the_reference(self):
         inputs = self.make(4, 10)
