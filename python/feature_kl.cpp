@@ -69,12 +69,12 @@ std::tuple<Tensor, Tensor> bottleneck(const Tensor& logits, const Tensor& labels
                  temperature, reduction, autocast);
 }
 
-// Returns the wanted gradients, in the order features, reference, logits. Wanting takes one bit
-// each.
-std::vector<Tensor> backward(const Tensor& grad_output, const Tensor& saved, const Tensor& features,
-                             const Tensor& reference, OptionalTensor logits, OptionalTensor labels,
-                             double beta, double temperature, std::string reduction,
-                             int64_t wanted) {
+// The gradients of features, reference and logits. One whose bit in `wanted` is 0 is left empty.
+std::tuple<Tensor, Tensor, Tensor> backward(const Tensor& grad_output, const Tensor& saved,
+                                            const Tensor& features, const Tensor& reference,
+                                            OptionalTensor logits, OptionalTensor labels,
+                                            double beta, double temperature, std::string reduction,
+                                            int64_t wanted) {
   Call call("feature_kl_backward", "features", features);
   call.check(!logits == !labels && (logits || !(wanted & 4)), "logits or labels are missing");
   FeatureKlBackward op;
@@ -87,17 +87,18 @@ std::vector<Tensor> backward(const Tensor& grad_output, const Tensor& saved, con
   op.saved = {numbers.data};
   op.upstream = call.upstream(grad_output, call.reduction(reduction));
 
-  std::vector<Tensor> gradients;
-  gradients.reserve(3);
-  const auto gradient_for = [&](const Argument& input) {
-    return call.output(gradients.emplace_back(call.empty_like(input)));
+  const auto gradient_for = [&](const Argument& input, bool is_wanted) {
+    return is_wanted ? call.empty_like(input) : call.empty({0}, call.lead().dtype);
   };
-  if (wanted & 1) op.features_gradient = call.rows(gradient_for(call.lead()));
-  if (wanted & 2) op.reference_gradient = call.rows(gradient_for(inputs.reference));
-  if (wanted & 4) op.logits_gradient = call.own_rows(gradient_for(*inputs.logits));
+  Tensor features_gradient = gradient_for(call.lead(), wanted & 1);
+  Tensor reference_gradient = gradient_for(inputs.reference, wanted & 2);
+  Tensor logits_gradient = gradient_for(inputs.logits.value_or(call.lead()), wanted & 4);
+  if (wanted & 1) op.features_gradient = call.rows(call.output(features_gradient));
+  if (wanted & 2) op.reference_gradient = call.rows(call.output(reference_gradient));
+  if (wanted & 4) op.logits_gradient = call.own_rows(call.output(logits_gradient));
   op.logits_gradient.side = true;
   call.launch(op);
-  return gradients;
+  return {std::move(features_gradient), std::move(reference_gradient), std::move(logits_gradient)};
 }
 
 }  // namespace
@@ -111,6 +112,6 @@ RK_REGISTER(bottleneck, "information_bottleneck_loss",
 RK_REGISTER(backward, "feature_kl_backward",
             "(Tensor grad_output, Tensor saved, Tensor features, Tensor reference, Tensor? logits,"
             " Tensor? labels, float beta, float temperature, str reduction, int wanted)"
-            " -> Tensor[]")
+            " -> (Tensor, Tensor, Tensor)")
 
 }  // namespace rk::binding

@@ -30,8 +30,11 @@ def _(
 
 
 @torch.library.register_fake("robustkernels::feature_kl_backward")
-def _(grad_output: Tensor, saved: Tensor, *others: Any) -> list[Tensor]:
-    return [torch.empty_like(each) for bit, each in enumerate(others[:3]) if others[-1] >> bit & 1]
+def _(grad_output: Tensor, saved: Tensor, *others: Any) -> tuple[Tensor, ...]:
+    return tuple(
+        torch.empty_like(each) if others[-1] >> bit & 1 else others[0].new_empty(0)
+        for bit, each in enumerate(others[:3])
+    )
 
 
 def _kernel_gradients(
@@ -40,8 +43,8 @@ def _kernel_gradients(
     found = _backward_kernel(grad_output, *arguments, features + 2 * reference + 4 * logits)
     return (
         found[0] if features else None,
-        found[features] if reference else None,
-        found[-1] if logits else None,
+        found[1] if reference else None,
+        found[2] if logits else None,
     )
 
 

@@ -50,7 +50,9 @@ def value_and_gradients(op, inputs, **options):
     """The op's value, then the gradients of a fixed, uneven weighting of that value."""
     leaves = {name: inputs[name].detach().requires_grad_() for name in floats_of(inputs)}
     value = op(**(inputs | leaves), **options)
-    weighting = (torch.arange(value.numel()) % 5 - 1.5).view(value.shape).to(value)
+    weighting = (
+        (torch.arange(value.numel(), device=value.device) % 5 - 1.5).view_as(value).to(value)
+    )
     return [value.detach(), *torch.autograd.grad(value, list(leaves.values()), weighting)]
 
 
