@@ -1,9 +1,26 @@
 """Backbones, and what adds exits to them or reads their features."""
 
 from robustkernels.models.cifar_resnet import CifarResNet
+from robustkernels.models.ensemble import Ensemble
 from robustkernels.models.feature_tap import logits_and_features
 from robustkernels.models.multi_exit import MultiExit
+from robustkernels.models.named import NAMES, VARIANTS, build_named
 from robustkernels.models.normalize import Normalize
+from robustkernels.models.resnet import ResNet18, WideResNet
 from robustkernels.models.small_cnn import SmallCNN
+from robustkernels.models.vgg import VGG16
 
-__all__ = ["CifarResNet", "MultiExit", "Normalize", "SmallCNN", "logits_and_features"]
+__all__ = [
+    "NAMES",
+    "VARIANTS",
+    "VGG16",
+    "CifarResNet",
+    "Ensemble",
+    "MultiExit",
+    "Normalize",
+    "ResNet18",
+    "SmallCNN",
+    "WideResNet",
+    "build_named",
+    "logits_and_features",
+]
