@@ -41,7 +41,8 @@ def require_tensor(op: str, name: str, value: object) -> None:
 
 
 def is_autocast(tensor: Tensor) -> bool:
-    return torch.is_autocast_enabled("cpu" if tensor.is_cpu else "cuda")
+    # Parsing a device's name costs more than the first test, which usually settles it.
+    return torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(tensor.device.type)
 
 
 def stack_branches(op: str, logits: Branches) -> Tensor:
