@@ -9,9 +9,9 @@ from torch import Tensor
 from robustkernels.reference.step import Bounds, Numbers
 
 
-@functools.lru_cache(maxsize=64)
+@functools.cache
 def _constant(values: tuple[float, ...], device: torch.device) -> Tensor:
-    # Cached, because a copy to a GPU waits for it and cannot be captured in a graph.
+    # A copy to a GPU waits for it and cannot be captured. Never evicted: a graph may point here.
     return torch.tensor(values, dtype=torch.float64, device=device)
 
 
@@ -25,7 +25,11 @@ def number_or_tensor(
             return float(value), None
         return 0.0, value if value.is_floating_point() else value.double()
     try:
-        if isinstance(value, (list, tuple)) and not torch.compiler.is_compiling():
+        if (
+            name == "bounds"
+            and isinstance(value, (list, tuple))
+            and not torch.compiler.is_compiling()
+        ):
             return 0.0, _constant(tuple(value), like.device)
         return 0.0, torch.as_tensor(value, dtype=torch.float64, device=like.device)
     except (TypeError, ValueError) as error:
