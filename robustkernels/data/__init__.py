@@ -1,9 +1,29 @@
-"""Data sets, held in memory and batched on the device."""
+"""Data sets: small ones held in memory and batched on the device, and folders of images."""
 
 from robustkernels.data.augment import Augment
 from robustkernels.data.batching import Data, as_batches
+from robustkernels.data.cifar import load_cifar10, load_cifar100
 from robustkernels.data.digits import load_digits
+from robustkernels.data.image_folder import ImageFolder
 from robustkernels.data.image_set import ImageSet, Splits
-from robustkernels.data.mnist import load_mnist
+from robustkernels.data.mnist import load_fashion_mnist, load_mnist
+from robustkernels.data.named import NAMES, load_named
+from robustkernels.data.npz import load_npz, save_npz
 
-__all__ = ["Augment", "Data", "ImageSet", "Splits", "as_batches", "load_digits", "load_mnist"]
+__all__ = [
+    "NAMES",
+    "Augment",
+    "Data",
+    "ImageFolder",
+    "ImageSet",
+    "Splits",
+    "as_batches",
+    "load_cifar10",
+    "load_cifar100",
+    "load_digits",
+    "load_fashion_mnist",
+    "load_mnist",
+    "load_named",
+    "load_npz",
+    "save_npz",
+]

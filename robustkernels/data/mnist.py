@@ -1,8 +1,7 @@
-"""MNIST, read from its four IDX files."""
+"""MNIST and Fashion-MNIST, each read from its four IDX files."""
 
 import gzip
 import math
-import os
 import struct
 import zlib
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from robustkernels.data.files import Location
 from robustkernels.data.image_set import ImageSet, Splits
 
 _IMAGE_SHAPE = (28, 28)
@@ -17,39 +17,47 @@ _CLASSES = 10
 _IDX_BYTES = 0x0800  # an IDX file starts with this plus its number of dimensions
 
 
-def load_mnist(folder: str | os.PathLike[str]) -> Splits:
+def load_mnist(folder: Location) -> Splits:
     """LeCun, Cortes and Burges' MNIST, 1x28x28 in [0, 1].
 
     ``folder`` holds the publisher's four files, gzipped or unpacked, either directly or where
     torchvision puts them (``MNIST/raw``).
     """
+    return _load(folder, "MNIST")
+
+
+def load_fashion_mnist(folder: Location) -> Splits:
+    """Xiao, Rasul and Vollgraf's Fashion-MNIST, as ``load_mnist`` but in ``FashionMNIST/raw``."""
+    return _load(folder, "FashionMNIST")
+
+
+def _load(folder: Location, subfolder: str) -> Splits:
     root = Path(folder).expanduser()
     if not root.is_dir():
-        raise FileNotFoundError(f"load_mnist: {root} is not a folder")
-    return Splits(_read_set(root, "train"), _read_set(root, "t10k"))
+        raise FileNotFoundError(f"{root} is not a folder")
+    return Splits(_read_set(root, subfolder, "train"), _read_set(root, subfolder, "t10k"))
 
 
-def _read_set(root: Path, prefix: str) -> ImageSet:
-    image_file = _find(root, f"{prefix}-images-idx3-ubyte")
-    label_file = _find(root, f"{prefix}-labels-idx1-ubyte")
+def _read_set(root: Path, subfolder: str, prefix: str) -> ImageSet:
+    image_file = _find(root, subfolder, f"{prefix}-images-idx3-ubyte")
+    label_file = _find(root, subfolder, f"{prefix}-labels-idx1-ubyte")
     images = _read_idx(image_file, "28x28 images", _IMAGE_SHAPE)
     labels = _read_idx(label_file, "labels", ())
     if len(images) != len(labels):
         raise ValueError(
-            f"load_mnist: {image_file} has {len(images)} images "
-            f"but {label_file} has {len(labels)} labels"
+            f"{image_file} has {len(images)} images but {label_file} has {len(labels)} labels"
         )
     if (largest := int(labels.max())) >= _CLASSES:
-        raise ValueError(f"load_mnist: {label_file} has the label {largest}, which is no digit")
+        raise ValueError(f"{label_file} has the label {largest}, which is no digit")
     return ImageSet(images.unsqueeze(1) / 255, labels)
 
 
-def _find(root: Path, name: str) -> Path:
-    for folder in (root, root / "raw", root / "MNIST" / "raw"):
+def _find(root: Path, subfolder: str, name: str) -> Path:
+    for folder in (root, root / "raw", root / subfolder / "raw"):
         for path in (folder / name, folder / f"{name}.gz"):
             if path.is_file():
                 return path
-    raise FileNotFoundError(f"load_mnist: no {name} or {name}.gz in {root} or its MNIST/raw")
+    raise FileNotFoundError(f"no {name} or {name}.gz in {root} or its {subfolder}/raw")
 
 
 def _read_idx(path: Path, content: str, item_shape: tuple[int, ...]) -> Tensor:
@@ -59,13 +67,13 @@ def _read_idx(path: Path, content: str, item_shape: tuple[int, ...]) -> Tensor:
         raw = gzip.decompress(raw) if path.suffix == ".gz" else raw
         magic, count, *shape = header.unpack_from(raw)
     except (gzip.BadGzipFile, EOFError, zlib.error, struct.error) as error:
-        raise ValueError(f"load_mnist: {path} is truncated or damaged: {error}") from error
+        raise ValueError(f"{path} is truncated or damaged: {error}") from error
     if magic != _IDX_BYTES + 1 + len(item_shape) or tuple(shape) != item_shape or count == 0:
-        raise ValueError(f"load_mnist: {path} is not an IDX file of {content}")
+        raise ValueError(f"{path} is not an IDX file of {content}")
     size = header.size + count * math.prod(item_shape)
     if len(raw) != size:
         raise ValueError(
-            f"load_mnist: {path} is truncated or damaged: "
+            f"{path} is truncated or damaged: "
             f"it has {len(raw)} bytes, and its header calls for {size}"
         )
     values = torch.frombuffer(bytearray(raw), dtype=torch.uint8, offset=header.size)

@@ -1,5 +1,6 @@
-"""Backbones, and what adds exits to them or reads their features."""
+"""Backbones, what adds exits to them or reads their features, and checkpoints."""
 
+from robustkernels.models.checkpoint import load_checkpoint, load_weights, save_checkpoint
 from robustkernels.models.cifar_resnet import CifarResNet
 from robustkernels.models.ensemble import Ensemble
 from robustkernels.models.feature_tap import logits_and_features
@@ -22,5 +23,8 @@ __all__ = [
     "SmallCNN",
     "WideResNet",
     "build_named",
+    "load_checkpoint",
+    "load_weights",
     "logits_and_features",
+    "save_checkpoint",
 ]

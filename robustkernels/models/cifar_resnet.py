@@ -19,6 +19,9 @@ class CifarResNet(nn.Module):
         blocks, remainder = divmod(depth - 2, 6)
         if remainder or blocks < 1:
             raise ValueError(f"CifarResNet: depth must be 6n + 2 (8, 14, 20, ...), got {depth}")
+        self.arguments = dict(
+            depth=depth, num_classes=num_classes, in_channels=in_channels, width=width
+        )
         self.stem = nn.Sequential(*conv_norm(in_channels, width), nn.ReLU())
         self.layer1 = _stage(width, width, blocks, stride=1)
         self.layer2 = _stage(width, 2 * width, blocks, stride=2)

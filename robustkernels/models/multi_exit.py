@@ -45,6 +45,15 @@ class MultiExit(nn.Module):
             raise ValueError(f"MultiExit: num_classes must be at least 2, got {num_classes}")
         if example.ndim != 4:
             raise ValueError(f"MultiExit: example must be [B, C, H, W], got {list(example.shape)}")
+        self.arguments = dict(
+            backbone=(type(backbone), getattr(backbone, "arguments", None)),
+            taps=list(taps),
+            num_classes=num_classes,
+            image_shape=list(example.shape[1:]),
+            fusion=fusion,
+            pyramid_width=pyramid_width,
+            exit_width=exit_width,
+        )
         self.trunk = cut_trunk(backbone, taps)
         with in_mode(self.trunk, training=False), torch.no_grad():
             maps = self.trunk(example)

@@ -27,6 +27,7 @@ class Normalize(nn.Module):
             raise ValueError(f"Normalize: mean must be finite, got {mean}")
         if not (stds.isfinite() & (stds > 0)).all():
             raise ValueError(f"Normalize: std must be positive and finite, got {std}")
+        self.arguments = dict(mean=means.flatten().tolist(), std=stds.flatten().tolist())
         self.register_buffer("mean", means)
         self.register_buffer("std", stds)
 

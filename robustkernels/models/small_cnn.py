@@ -23,6 +23,9 @@ class SmallCNN(nn.Module):
         super().__init__()
         if len(image_shape) != 3:
             raise ValueError(f"SmallCNN: image_shape must be (C, H, W), got {tuple(image_shape)}")
+        self.arguments = dict(
+            image_shape=list(image_shape), num_classes=num_classes, widths=widths, hidden=hidden
+        )
         channels, height, width = image_shape
         self.layer1 = _halving_conv(channels, widths[0])
         self.layer2 = _halving_conv(widths[0], widths[1])

@@ -11,9 +11,9 @@ from torch.optim.lr_scheduler import CosineAnnealingLR, LRScheduler
 
 from robustkernels.data import Data, as_batches
 from robustkernels.models.modes import in_mode
+from robustkernels.models.seeding import seeded
 from robustkernels.training.method import Method
 from robustkernels.training.metrics import accuracy, device_of
-from robustkernels.training.seeding import seeded
 from robustkernels.training.standard import Standard
 
 _DEFAULT_RATE = 1e-3

@@ -11,12 +11,12 @@ from torch import nn
 from robustkernels.attacks import pgd
 from robustkernels.data import ImageSet
 from robustkernels.models import CifarResNet, MultiExit, SmallCNN
+from robustkernels.models.seeding import seeded
 from robustkernels.training.ensemble_diversity import EnsembleDiversity
 from robustkernels.training.information_bottleneck import InformationBottleneck
 from robustkernels.training.loop import fit
 from robustkernels.training.method import Method
 from robustkernels.training.metrics import accuracy
-from robustkernels.training.seeding import seeded
 from robustkernels.training.standard import Standard
 
 PGD_STEPS = 20

@@ -1,0 +1,60 @@
+"""Safetensors files whose header names their format and version, and holds a JSON record."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from robustkernels.data.files import Location, replacing
+
+
+def read_tensors(path: Location) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The tensors and the header of any safetensors file."""
+    from safetensors import SafetensorError, safe_open
+
+    source = Path(path).expanduser()
+    if not source.is_file():
+        raise FileNotFoundError(f"{source} is not a file")
+    try:
+        with safe_open(source, "pt") as file:
+            # Copies, so that nothing stays mapped to a file that may be replaced.
+            tensors = {name: file.get_tensor(name).clone() for name in list(file.keys())}
+            return tensors, file.metadata() or {}
+    except SafetensorError as error:
+        raise ValueError(
+            f"{source} is not a whole safetensors file ({error}). Pickles such as .pt files are "
+            "never read: convert one that you trust with safetensors.torch.save_file"
+        ) from error
+
+
+@dataclass(frozen=True)
+class TensorFormat:
+    name: str
+    version: int
+
+    def write(self, path: Location, tensors: Mapping[str, Tensor], record: Any) -> None:
+        from safetensors.torch import save
+
+        # Copies, as safetensors refuses tensors that share memory or are not contiguous.
+        layout = torch.contiguous_format
+        dense = {
+            k: v.detach().to("cpu", memory_format=layout, copy=True) for k, v in tensors.items()
+        }
+        header = {"format": self.name, "version": str(self.version), "record": json.dumps(record)}
+        with replacing(path) as file:
+            file.write(save(dense, header))
+
+    def read(self, path: Location) -> tuple[dict[str, Tensor], Any]:
+        tensors, header = read_tensors(path)
+        if header.get("format") != self.name or "record" not in header:
+            raise ValueError(f"{path} is a safetensors file, but not a {self.name}")
+        if header.get("version") != str(self.version):
+            raise ValueError(
+                f"{path} is a {self.name} of version {header.get('version')}, "
+                f"and this release reads version {self.version}"
+            )
+        return tensors, json.loads(header["record"])
