@@ -2,9 +2,13 @@
 #pragma once
 
 #include "core/operand.h"
+#include "ops/attack_loss.h"
 #include "ops/branch_average.h"
+#include "ops/deepfool_step.h"
 #include "ops/diversity.h"
 #include "ops/feature_kl.h"
+#include "ops/jsma_step.h"
+#include "ops/penalty_step.h"
 #include "ops/scale_rows.h"
 #include "ops/step.h"
 
@@ -23,8 +27,9 @@ struct OpList {
   }
 };
 
-using AllOps = OpList<BranchAverage, BranchAverageBackward, Diversity, ScaleRows, FeatureKl,
-                      FeatureKlBackward, LinfStep, L2Step>;
+using AllOps =
+    OpList<BranchAverage, BranchAverageBackward, Diversity, ScaleRows, FeatureKl, FeatureKlBackward,
+           LinfStep, L2Step, AttackLoss, CarliniWagnerStep, EadStep, JsmaStep, DeepFoolStep>;
 
 // What a backend may ask of the framework during one call.
 class Host {

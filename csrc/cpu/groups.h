@@ -109,6 +109,7 @@ class RowGroup : public SerialGroup<Real> {
     RK_INLINE Pack within(Pack x, Real fill) const {
       return Full ? x : select(lane_numbers<typename Pack::Mask>() < remaining, x, Pack(fill));
     }
+    RK_INLINE Pack position() const { return Pack(lane_numbers<Vector<Real>>()) + Real(first); }
     RK_INLINE typename Pack::Mask is(Index index) const {
       return lane_numbers<typename Pack::Mask>() ==
              Integer(rk::min<uint64_t>(index - first, kLanes));
@@ -255,6 +256,7 @@ class SampleGroup : public SerialGroup<float> {
     }
     RK_INLINE Pack within(Pack x, float) const { return x; }
     RK_INLINE Pack::Mask is(const Index& index) const { return index == int32_t(slot); }
+    RK_INLINE Pack position() const { return float(slot); }
   };
 
   RK_INLINE SampleGroup(char* scratch, int64_t first, int count)

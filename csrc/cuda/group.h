@@ -53,6 +53,9 @@ class Group {
     RK_KERNEL void store(const Row& row, const Pack& x) const { row.store(first, x); }
     RK_KERNEL void prefetch(const Row&, int64_t) const {}
     RK_KERNEL Pack within(const Pack& x, Real) const { return x; }
+    RK_KERNEL Pack position() const {
+      return Pack::of([&](int i) { return Real(first) + i; });
+    }
     RK_KERNEL typename Pack::Mask is(Index index) const {
       const int lane = rk::min<uint64_t>(index - first, kLanes);
       return Pack::Mask::of([&](int i) { return i == lane; });

@@ -46,10 +46,10 @@ class RegionRows {
     return clamp(value, lower(at), upper(at));
   }
 
-  // `value` where the mask allows change, and 0 elsewhere.
+  // `value` where the mask allows change, and `frozen` elsewhere.
   template <class At>
-  RK_KERNEL Pack allow(const At& at, const Pack& value) const {
-    return has_mask ? select(at.load(mask_row) == Real(0), Pack(Real(0)), value) : value;
+  RK_KERNEL Pack allow(const At& at, const Pack& value, const Pack& frozen = Real(0)) const {
+    return has_mask ? select(at.load(mask_row) == Real(0), frozen, value) : value;
   }
 };
 

@@ -1,0 +1,42 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from robustkernels.ops import dispatch
+from robustkernels.ops.in_place import in_place
+from robustkernels.ops.region import split_bounds
+from robustkernels.reference import deepfool_step as reference
+from robustkernels.reference.step import Bounds
+
+_kernel = dispatch.kernels.deepfool_step_.default
+
+
+@torch.library.register_fake("robustkernels::deepfool_step_")
+def _(x_adv: Tensor, normals: Tensor, gaps: Tensor, *arguments: Any) -> Tensor:
+    return gaps.new_empty(gaps.shape, dtype=dispatch.working_dtype(x_adv, normals, gaps))
+
+
+@in_place(reference.deepfool_step_, 0)
+def deepfool_step_(
+    x_adv: Tensor,
+    normals: Tensor,
+    gaps: Tensor,
+    /,
+    *,
+    norm: str = "l2",
+    overshoot: float = 0.02,
+    extra: float = 0.0,
+    inward: bool = False,
+    bounds: Bounds = (0, 1),
+    mask: Tensor | None = None,
+) -> Tensor:
+    """One step of DeepFool on rows [B, D], in place on `x_adv`. Returns normals' lengths [B, K].
+
+    Boundary k lies `gaps[:, k]` logits away along `normals[:, k]`, so its distance is the gap over
+    the normal's length in the dual norm. The step towards the nearest is `(distance + extra) *
+    (1 + overshoot)` long, and is then clipped. `inward` first drops the components of each normal
+    that the bounds already block. A sample with no boundary in reach stays where it is.
+    """
+    region = *split_bounds("deepfool_step_", bounds, x_adv), mask
+    return _kernel(x_adv, normals, gaps, norm, overshoot, extra, inward, *region)
