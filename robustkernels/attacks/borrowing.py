@@ -1,7 +1,7 @@
 """Borrows the caller's model for an attack, and hands it back as it was."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -22,15 +22,15 @@ def has_global_hooks() -> bool:
 def unwrap(model: Model) -> Model:
     """The module inside DistributedDataParallel or torch.compile.
 
-    The first would wait for the other ranks, and the second would compile again as the batch shrinks.
+    One would wait for the other ranks, and the other would compile again as the batch shrinks.
     """
     while isinstance(model, nn.Module) and not has_hooks(model):
-        inner = model._modules.get("_orig_mod") if "_orig_mod" in model._modules else None
         if isinstance(model, nn.parallel.DistributedDataParallel):
-            inner = model.module
-        if inner is None:
+            model = model.module
+        elif "_orig_mod" in model._modules:
+            model = model.get_submodule("_orig_mod")
+        else:
             break
-        model = inner
     return model
 
 
@@ -40,17 +40,18 @@ def borrowed(model: Model, eval_mode: bool) -> Iterator[list[nn.Module]]:
     owner = getattr(model, "__self__", model)  # A bound method belongs to its module.
     modules = list(owner.modules()) if isinstance(owner, nn.Module) else []
     modes = [module.training for module in modules]
-    trainable = [
-        weight
+    weights = [
+        (weight, weight.requires_grad)
         for module in modules
         for weight in module._parameters.values()
-        if weight is not None and weight.requires_grad and weight.is_leaf
+        if weight is not None and weight.is_leaf
     ]
     buffers: list[tuple[nn.Module, str, Tensor]] = []
     try:
         if eval_mode and any(modes):
-            modules[0].eval()
-        for weight in trainable:
+            with suppress(NotImplementedError):  # An exported program's mode is built in.
+                modules[0].eval()
+        for weight, _ in weights:
             weight.requires_grad = False
         for module in modules:
             if isinstance(module, _BatchNorm) and not module.training:
@@ -64,9 +65,9 @@ def borrowed(model: Model, eval_mode: bool) -> Iterator[list[nn.Module]]:
     finally:
         for module, name, buffer in buffers:
             module._buffers[name] = buffer
-        for weight in trainable:
-            weight.requires_grad = True
         # Parents come first, so each module ends in its own mode. `train` may be overridden.
         for module, mode in zip(modules, modes, strict=True):
             if module.training != mode:
                 module.train(mode)
+        for weight, requires_grad in weights:
+            weight.requires_grad = requires_grad

@@ -1,6 +1,8 @@
 """The model's passes, which are most of an attack's time. Every attack runs them through here."""
 
+import math
 import random
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -22,7 +24,7 @@ Objective = Callable[..., tuple[Tensor, Tensor, Tensor]]
 
 # Making the fast copy costs about as much as a few samples' passes.
 _SAMPLE_PASSES_WORTH_A_COPY = 32
-# On a CPU a batch runs in slices whose widest layer is about this size per thread, to stay in cache.
+# To stay in a CPU's cache, a batch runs in slices whose widest layer has this size per thread.
 _SLICE_BYTES = 1 << 20
 _GPU_POLL_INTERVAL = 8
 
@@ -79,8 +81,9 @@ class Engine:
             1 if device.type == "cpu" else _GPU_POLL_INTERVAL
         )
         self._returns_probabilities = False
+        self._is_float16 = torch.float16 in (problem.dtype, self._autocast_type())
         self._loss_scale: Tensor | None = None
-        self._replays: dict[Objective, Replay] = {}
+        self._replays: dict[Batched, Replay] = {}
         self._slice = max(len(problem.clean), 1)
         if options.replay and device.type != "cuda":
             raise ValueError(f"{problem.name}: replay needs a CUDA device, but x is on {device}")
@@ -92,10 +95,14 @@ class Engine:
             self.fast_copy = make_fast_copy(model, examples, options.precision)
         if self.fast_copy:
             self._model = self.fast_copy.model
-            if device.type == "cpu":
-                # Each slice reads all the weights again, so it must outweigh them.
-                budget = max(_SLICE_BYTES * torch.get_num_threads(), self.fast_copy.weight_bytes)
-                self._slice = max(budget // max(self.fast_copy.activation_bytes, 1), 1)
+        # How many class gradients one vectorised backward pass may make.
+        self._most_at_once = math.inf if self.fast_copy and not self._is_float16 else 0
+        if self.fast_copy and device.type == "cpu":
+            widest = max(self.fast_copy.activation_bytes, 1)
+            # Each slice reads all the weights again, so it must outweigh them.
+            budget = max(_SLICE_BYTES * torch.get_num_threads(), self.fast_copy.weight_bytes)
+            self._slice = max(budget // widest, 1)
+            self._most_at_once = min(self._most_at_once, 2 * self._slice)
 
     @property
     def tolerance(self) -> float:
@@ -110,14 +117,19 @@ class Engine:
         # In training mode BatchNorm mixes the samples, so none of them may leave.
         return WorkingSet(self._poll_interval, not self._training, **state)
 
-    def labels(self, targeted: bool) -> Tensor:
+    def labels(self, targeted: bool, clean_logits: Tensor | None = None) -> Tensor:
         """The caller's labels, or else the model's predictions."""
         if self.problem.labels is not None:
             return self.problem.labels
         if targeted:
             raise ValueError(f"{self.problem.name}: a targeted attack needs target classes")
-        exact = self.options.precision is None
-        return (self.logits if exact else self.own_logits)(self.problem.clean).argmax(1)
+        if clean_logits is None:
+            clean_logits = self.exact_logits(self.problem.clean)
+        return clean_logits.argmax(1)
+
+    def exact_logits(self, x: Tensor) -> Tensor:
+        """In the model's own precision, by the fastest way."""
+        return self.logits(x) if self.options.precision is None else self.own_logits(x)
 
     def logits(self, x: Tensor) -> Tensor:
         self.sample_passes += len(x)
@@ -132,13 +144,19 @@ class Engine:
     def ascent(self, objective: Objective, x: Tensor, *per_sample: Tensor) -> Ascent:
         """One forward and one backward pass for `objective(logits, *per_sample)`."""
         self.sample_passes += len(x)
-        run: Batched = partial(self._ascent, objective)
-        # The first pass inspects the model's output, which a graph cannot.
-        if self.options.replay and objective in self._replays:
-            return Ascent(*self._replays[objective](x, *per_sample))
-        if self.options.replay and not self._training:
-            self._replays[objective] = Replay(run)
-        return Ascent(*self._in_slices(run, x, *per_sample))
+        return Ascent(*self._run(self._ascent, objective, x, *per_sample))
+
+    def class_gradients(
+        self, choose: Batched, x: Tensor, *per_sample: Tensor
+    ) -> tuple[Tensor, ...]:
+        """The gradients [B, K, D] of K combinations of each sample's logits, from one forward pass.
+
+        `choose(logits, *per_sample)` gives the combinations [B, K, C], and then any per-sample
+        tensors, which are returned after the gradients.
+        """
+        results = self._run(self._class_gradients, choose, x, *per_sample)
+        self.sample_passes += len(x) * results[0].shape[1]
+        return results
 
     def is_deterministic(self, objective: Objective, x: Tensor, *per_sample: Tensor) -> bool:
         """Whether two passes agree exactly, and draw no random numbers."""
@@ -155,6 +173,15 @@ class Engine:
             states.append(torch.cuda.get_rng_state(self._device))
         return random.getstate(), *(state.tolist() for state in states)
 
+    def _run(self, method: Batched, function: Batched, *tensors: Tensor) -> tuple[Tensor, ...]:
+        if function in self._replays:
+            return self._replays[function](*tensors)
+        run = partial(method, function)
+        # The first pass is not replayed, as it may inspect the model's output.
+        if self.options.replay and not self._training:
+            self._replays[function] = Replay(run)
+        return self._in_slices(run, *tensors)
+
     def _in_slices(self, run: Batched, *tensors: Tensor) -> tuple[Tensor, ...]:
         if len(tensors[0]) <= self._slice:
             return run(*tensors)
@@ -166,6 +193,26 @@ class Engine:
         leaf, logits = self._record(x)
         value, seed, success = objective(logits.detach(), *per_sample)
         return value, self._backward(leaf, logits, seed), success
+
+    def _class_gradients(
+        self, choose: Batched, x: Tensor, *per_sample: Tensor
+    ) -> tuple[Tensor, ...]:
+        leaf, logits = self._record(x)
+        seeds, *others = choose(logits.detach(), *per_sample)
+        backward = partial(self._backward, leaf, logits, keep=True)
+        if len(x) < len(x) * seeds.shape[1] <= self._most_at_once:
+            try:
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", "There is a performance drop")
+                    gradients = torch.func.vmap(backward, in_dims=1, out_dims=1)(seeds)
+                return gradients.contiguous(), *others
+            except RuntimeError:  # Not every backward formula can be vectorised.
+                self._most_at_once = 0
+        try:
+            each = [backward(seed) for seed in seeds.unbind(1)]
+        except RuntimeError:  # A compiled function may allow only one backward pass.
+            each = [self._backward(*self._record(x), seed) for seed in seeds.unbind(1)]
+        return torch.stack(each, dim=1), *others
 
     def _record(self, x: Tensor) -> tuple[Tensor, Tensor]:
         leaf = x.detach().requires_grad_()
@@ -179,24 +226,22 @@ class Engine:
         return leaf, logits
 
     def _backward(self, leaf: Tensor, logits: Tensor, seed: Tensor, keep: bool = False) -> Tensor:
-        if torch.float16 not in (self.problem.dtype, self._autocast_type()):
+        if not self._is_float16:
             (gradient,) = torch.autograd.grad(logits, leaf, seed, retain_graph=keep)
             return gradient.nan_to_num_(0).contiguous()
-
         # float16 loses small gradients, so each seed is made as large as the model can take.
-        def scaled_by(scale: Tensor) -> Tensor:
-            factor = scale / seed.abs().amax(1, keepdim=True).clamp_min(1e-30)
-            return torch.autograd.grad(logits, leaf, seed * factor, retain_graph=True)[0] / factor
-
         if self._loss_scale is None:
-            scale = seed.new_tensor(2.0**15)
-            while scale > 2.0**-10 and not scaled_by(scale).isfinite().all():
-                scale /= 8
-            self._loss_scale = scale / 4 if scale > 2.0**-10 else scale.fill_(1)
-        gradient = scaled_by(self._loss_scale)
+            self._loss_scale = self._largest_safe_scale(leaf, seed)
+        gradient = _scaled_backward(leaf, logits, seed, self._loss_scale, keep)
         overflowed = ~gradient.isfinite().all() & (self._loss_scale > 2.0**-4)
         self._loss_scale *= torch.where(overflowed, 0.5, 1.0)
         return gradient.nan_to_num_(0).contiguous()
+
+    def _largest_safe_scale(self, x: Tensor, seed: Tensor) -> Tensor:
+        for exponent in range(15, -10, -4):
+            if _scaled_backward(*self._record(x), seed, 2.0**exponent, False).isfinite().all():
+                return seed.new_tensor(2.0 ** (exponent - 2))  # Later steps may be steeper.
+        return seed.new_tensor(1.0)  # The size of the seed is not what makes it non-finite.
 
     def _forward(self, model: Model, x: Tensor) -> Tensor:
         batch = self._as_input(x)
@@ -232,6 +277,13 @@ class Engine:
         kind = self._device.type
         ambient = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
         return self.options.precision or ambient
+
+
+def _scaled_backward(
+    leaf: Tensor, logits: Tensor, seed: Tensor, scale: float | Tensor, keep: bool
+) -> Tensor:
+    factor = scale / seed.abs().amax(1, keepdim=True).clamp_min(1e-30)
+    return torch.autograd.grad(logits, leaf, seed * factor, retain_graph=keep)[0] / factor
 
 
 @contextmanager

@@ -15,13 +15,25 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from robustkernels.attacks.borrowing import Model, has_global_hooks, has_hooks, unwrap
+from robustkernels.attacks.stem import Stem, is_thin
 
 _LAYERS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear)
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
 # After any of these, Python may take a path that the trace did not see.
 _READS_VALUES = frozenset(
-    ["__array__", "__bool__", "__float__", "__index__", "__int__", "allclose", "equal", "item", "numpy", "tolist"]
+    [
+        "__array__",
+        "__bool__",
+        "__float__",
+        "__index__",
+        "__int__",
+        "allclose",
+        "equal",
+        "item",
+        "numpy",
+        "tolist",
+    ]
 )
 
 
@@ -50,7 +62,7 @@ def make_fast_copy(model: Model, x: Tensor, precision: torch.dtype | None) -> Fa
             for channels_last in (True, False) if wants_channels_last else (False,):
                 folded = _rewrite(copy, trace, channels_last)
                 if _agrees(copy, x, expected):
-                    _cast_layers(copy, precision)
+                    _tune_layers(copy, precision)
                     return FastCopy(
                         copy, folded, channels_last, trace.activation_bytes, trace.weight_bytes
                     )
@@ -178,8 +190,10 @@ def _agrees(copy: nn.Module, x: Tensor, expected: Tensor) -> bool:
     return bool(error <= tolerance * expected.nan_to_num(0, 0, 0).abs().max())
 
 
-def _cast_layers(copy: nn.Module, precision: torch.dtype | None) -> None:
-    """Autocast would cast frozen weights again on every pass."""
-    for layer in copy.modules() if precision else ():
-        if type(layer) in _LAYERS and layer.weight.dtype == torch.float32:
+def _tune_layers(copy: nn.Module, precision: torch.dtype | None) -> None:
+    for layer in copy.modules():
+        if precision and type(layer) in _LAYERS and layer.weight.dtype == torch.float32:
+            # Autocast would cast frozen weights again on every pass.
             layer._parameters["weight"] = cast(Any, layer.weight).to(precision)
+        elif is_thin(layer):
+            vars(layer)["forward"] = Stem(layer)

@@ -17,8 +17,6 @@ from robustkernels.ops.step import l2_step_, linf_step_
 
 # The KL divergence is flat at the clean input, so it starts from this share of the ball.
 _KL_START = 1 / 32
-# Each iterate is compared with one that is renewed this often, which finds periods up to it.
-_CYCLE_WINDOW = 4
 
 
 def fgsm(
@@ -186,7 +184,9 @@ class _Ascender:
         if plan.restarts == 1 and not plan.stop_on_success:
             batch = self._start()
             for _ in range(plan.steps):
-                self._step(batch, self.engine.ascent(self.objective, *_arguments(batch)).gradient)
+                self._step(
+                    batch, self.engine.ascent(self.objective, *self._arguments(batch)).gradient
+                )
             result: Tensor = batch.x_adv
             return result
 
@@ -230,25 +230,33 @@ class _Ascender:
         seeks_cycles = (
             plan.stop_on_success
             and plan.decay is None
-            and engine.is_deterministic(self.objective, *_arguments(batch))
+            and engine.is_deterministic(self.objective, *self._arguments(batch))
         )
+        batch.recent, batch.recent_value = None, None
         for step in range(plan.steps):
-            ascent = engine.ascent(self.objective, *_arguments(batch))
-            if plan.stop_on_success:
-                finished = ascent.success
-                if seeks_cycles and step > 0:
-                    finished = finished | (batch.x_adv == batch.earlier).all(1)
-                if seeks_cycles and step % _CYCLE_WINDOW == 0:
-                    batch.earlier = batch.x_adv.clone()
-                batch.finish(
-                    finished, (found, batch.x_adv), (value, ascent.value), (success, ascent.success)
-                )
+            ascent = engine.ascent(self.objective, *self._arguments(batch))
+            if not plan.stop_on_success:
+                self._step(batch, ascent.gradient)
+                continue
+            outcome = (found, batch.x_adv), (value, ascent.value), (success, ascent.success)
+            batch.finish(ascent.success, *outcome)
+            if seeks_cycles and step % 2 == 0:
+                batch.older, batch.older_value = batch.recent, batch.recent_value
+                batch.recent, batch.recent_value = batch.x_adv.clone(), ascent.value
             self._step(batch, ascent.gradient)
-            if plan.stop_on_success and not batch.shrink():
+            if seeks_cycles and step % 2 == 1:
+                _finish_cycles(batch, found, value)
+            if not batch.shrink():
                 return
-        x_adv, *per_sample = _arguments(batch)
+        x_adv, *per_sample = self._arguments(batch)
         last_value, _, last_success = self.objective(engine.logits(x_adv), *per_sample)
         batch.finish(batch.running, (found, x_adv), (value, last_value), (success, last_success))
+
+    def _arguments(self, batch: WorkingSet) -> tuple[Tensor, ...]:
+        """The iterate as the caller would get it, and what the objective takes besides logits."""
+        x_adv = self.problem.representable(batch.x_adv, batch.clean).to(batch.x_adv.dtype)
+        extra = () if batch.clean_logits is None else (batch.clean_logits,)
+        return x_adv, batch.labels, *extra
 
     def _step(self, batch: WorkingSet, gradient: Tensor) -> None:
         (linf_step_ if self.plan.norm == "linf" else l2_step_)(
@@ -264,6 +272,10 @@ class _Ascender:
         )
 
 
-def _arguments(batch: WorkingSet) -> tuple[Tensor, ...]:
-    extra = () if batch.clean_logits is None else (batch.clean_logits,)
-    return batch.x_adv, batch.labels, *extra
+def _finish_cycles(batch: WorkingSet, found: Tensor, value: Tensor) -> None:
+    """Ends samples that are back where they were two or four steps ago: the usual periods."""
+    for earlier, its_value in (batch.recent, batch.recent_value), (batch.older, batch.older_value):
+        if earlier is not None:
+            # On a CPU this is several times faster than `==` and `all`.
+            is_back = (batch.x_adv - earlier).abs_().amax(1) == 0
+            batch.finish(is_back, (found, earlier), (value, its_value))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from robustkernels.attacks.engine import Engine, Objective
-from robustkernels.reference.attack_loss import attack_loss
+from robustkernels.ops.attack_loss import attack_loss
 
 Loss = str | Callable[[Tensor, Tensor], Tensor]
 
@@ -54,7 +54,7 @@ def _own_loss(
 def _divergence(
     margin: Objective, logits: Tensor, labels: Tensor, clean_logits: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """KL(clean || adversarial). Its gradient q - p is rescaled per sample, to survive saturation."""
+    """KL(clean || adversarial). Its gradient, q - p, is rescaled so as not to underflow."""
     log_p, log_q = clean_logits.log_softmax(1), logits.log_softmax(1)
     value = (log_p.exp() * (log_p - log_q)).nan_to_num(0).sum(1)
     top = log_p.argmax(1, keepdim=True)

@@ -10,7 +10,15 @@ from torch.overrides import TorchFunctionMode
 
 from robustkernels.attacks.borrowing import Model
 
-_SOFTMAXES = (torch.softmax, Tensor.softmax, functional.softmax, torch.special.softmax)
+# The exp of log-probabilities is their softmax too.
+_SOFTMAXES = (
+    torch.softmax,
+    Tensor.softmax,
+    functional.softmax,
+    torch.special.softmax,
+    torch.exp,
+    Tensor.exp,
+)
 
 
 def checked_scores(name: str, output: object, samples: int) -> Tensor:

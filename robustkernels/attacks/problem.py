@@ -43,8 +43,9 @@ class Problem:
         return self.lower, self.upper
 
     @property
-    def is_bounded(self) -> bool:
-        return bool(torch.as_tensor(self.upper - self.lower).isfinite().all())
+    def widest(self) -> float:
+        """The largest range of any feature."""
+        return float(torch.as_tensor(self.upper - self.lower).max())
 
     def clip(self, rows: Tensor) -> Tensor:
         return rows.clamp_min(self.lower).clamp_max_(self.upper)
@@ -67,8 +68,7 @@ class Problem:
         self.check_choice("norm", norm, ("linf", "l2"))
         radii = self.per_sample("eps", eps)
         if norm == "linf" and self.clean.numel():
-            widest = float(torch.as_tensor(self.upper - self.lower).max())
-            largest = float(radii.max())
+            widest, largest = self.widest, float(radii.max())
             if largest > widest * (1 + _DUST):
                 raise ValueError(
                     f"{self.name}: eps={largest:g} is wider than the bounds, which span "
