@@ -1,0 +1,134 @@
+"""What is measured: a model, a batch, an attack and its settings."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+import robustkernels as rk
+from benches.attacks import outside
+
+
+@dataclass
+class Case:
+    work: str
+    attack: str
+    model: str
+    images: int
+    settings: dict
+    skip: tuple = field(default=())  # Peers that would take minutes at this size.
+
+    @property
+    def name(self):
+        return f"{self.work}/{self.attack}/{self.model}/{self.images}"
+
+
+def _resnet18():
+    from torchvision.models import resnet18
+
+    model = resnet18(num_classes=10)
+    model.conv1, model.maxpool = nn.Conv2d(3, 64, 3, 1, 1, bias=False), nn.Identity()
+    return model
+
+
+def _resnet50():
+    from torchvision.models import resnet50
+
+    return resnet50()
+
+
+def _vit_small():
+    from torchvision.models import VisionTransformer
+
+    model = VisionTransformer(224, 16, num_layers=12, num_heads=6, hidden_dim=384, mlp_dim=1536)
+    model.heads.head.reset_parameters()  # It starts at zero, which has no gradient.
+    return model
+
+
+# Untrained, so that they need no download: each is a builder and an image size.
+UNTRAINED = {
+    "resnet32": (rk.models.CifarResNet, 32),
+    "resnet18": (_resnet18, 32),
+    "resnet50": (_resnet50, 224),
+    "vit_small": (_vit_small, 224),
+}
+
+
+def load(case, folder, device, scale):
+    """The model, images and labels. An untrained model's labels are its own predictions."""
+    count = case.images * scale
+    if case.model not in UNTRAINED:
+        x, y = outside.load_images(folder, case.model, count)
+        return outside.load_model(folder, case.model).to(device), x.to(device), y.to(device)
+    build, side = UNTRAINED[case.model]
+    torch.manual_seed(0)
+    model, x = build().to(device), torch.rand(count, 3, side, side).to(device)
+    torch.optim.swa_utils.update_bn([x], model)
+    with torch.no_grad():
+        return model.eval(), x, model(x).argmax(1)
+
+
+def _every_step():
+    for model, images, eps, steps, attacks in (
+        ("mnist_conv_small_nat", 1000, 0.1, 10, "pgd"),
+        ("mnist_cnn_a_adv", 1000, 0.3, 10, "fgsm bim pgd mim"),
+        ("mnist_trades", 128, 0.3, 10, "pgd"),
+        ("cifar10_cnn_a_adv", 500, 2 / 255, 10, "pgd"),
+        ("cifar10_resnet2b_adv", 500, 2 / 255, 10, "fgsm pgd"),
+        ("cifar10_resnet20", 128, 1 / 255, 10, "fgsm bim pgd mim"),
+        ("resnet32", 128, 1 / 255, 10, "fgsm pgd"),
+        ("resnet18", 64, 1 / 255, 5, "fgsm pgd"),
+        ("resnet50", 16, 1 / 255, 3, "fgsm pgd"),
+        ("vit_small", 8, 1 / 255, 4, "fgsm pgd"),
+    ):
+        for attack in attacks.split():
+            loop = {} if attack == "fgsm" else {"steps": steps, "step_size": eps / min(steps, 4)}
+            yield Case("steps", attack, model, images, {"eps": eps, **loop})
+    l2 = {"eps": 0.25, "steps": 10, "step_size": 0.0625, "norm": "l2"}
+    yield Case("steps", "pgd_l2", "cifar10_resnet20", 64, l2)
+
+
+def _stop_on_success():
+    for model, images, eps in (
+        ("mnist_cnn_a_adv", 500, 0.3),
+        ("mnist_trades", 64, 0.3),
+        ("cifar10_resnet2b_adv", 500, 2 / 255),
+        ("cifar10_resnet20", 64, 1 / 255),
+        ("resnet32", 32, 1 / 255),
+    ):
+        settings = {"eps": eps, "steps": 50, "step_size": eps / 4, "stop_on_success": True}
+        yield Case("stop", "pgd", model, images, settings)
+
+
+def _minimal_norm():
+    slow = ("torchattacks", "art")
+    for model, images, lr, skip in (
+        ("mnist_conv_small_nat", 100, 0.1, ()),
+        ("cifar10_resnet2b_adv", 64, 0.01, slow),
+        ("resnet32", 4, 0.01, slow),
+    ):
+        search = {"steps": 100, "search_steps": 5}
+        yield Case("minimal", "carlini_wagner", model, images, {**search, "c": 1.0, "lr": lr}, skip)
+        settings = {**search, "c": 0.01, "lr": 0.01, "beta": 0.01}
+        yield Case("minimal", "ead", model, images, settings, skip)
+    for model, images, skip in (
+        ("mnist_conv_small_nat", 100, ()),
+        ("cifar10_resnet2b_adv", 256, slow),
+        ("cifar10_resnet20", 64, slow),
+        ("resnet32", 32, slow),
+    ):
+        yield Case("minimal", "deepfool", model, images, {"steps": 50, "norm": "l2"}, skip)
+        yield Case("minimal", "deepfool_linf", model, images, {"steps": 50, "norm": "linf"}, skip)
+
+
+def _jsma():
+    for model, images, gamma, skip in (
+        ("mnist_conv_small_nat", 20, 0.1, ()),
+        ("mnist_conv_small_nat", 200, 0.1, ("torchattacks",)),
+        ("cifar10_resnet20", 32, 0.02, ("torchattacks",)),
+        ("resnet32", 4, 0.01, ()),
+    ):
+        yield Case("jsma", "jsma", model, images, {"theta": 1.0, "gamma": gamma}, skip)
+
+
+CASES = [*_every_step(), *_stop_on_success(), *_minimal_norm(), *_jsma()]
