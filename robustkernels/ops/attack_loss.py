@@ -10,7 +10,7 @@ from robustkernels.reference.attack_loss import attack_loss as _reference
 _kernel = dispatch.kernels.attack_loss.default
 
 
-@torch.library.register_fake("robustkernels::attack_loss")
+@dispatch.fake("attack_loss")
 def _(logits: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     gradient = logits.new_empty(logits.shape, dtype=dispatch.working_dtype(logits))
     samples = logits.shape[:1]

@@ -11,12 +11,12 @@ from robustkernels.reference.common import Branches
 _backward_kernel = dispatch.kernels.branch_average_backward.default
 
 
-@torch.library.register_fake("robustkernels::branch_average")
+@dispatch.fake("branch_average")
 def _(logits: Tensor, autocast: bool) -> Tensor:
     return logits.new_empty(logits.shape[::2], dtype=dispatch.result_dtype(autocast, logits))
 
 
-@torch.library.register_fake("robustkernels::branch_average_backward")
+@dispatch.fake("branch_average_backward")
 def _(grad_output: Tensor, logits: Tensor) -> Tensor:
     return logits.new_empty(logits.shape)
 

@@ -1,6 +1,5 @@
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from robustkernels.ops import dispatch
@@ -12,7 +11,7 @@ from robustkernels.reference.step import Bounds
 _kernel = dispatch.kernels.deepfool_step_.default
 
 
-@torch.library.register_fake("robustkernels::deepfool_step_")
+@dispatch.fake("deepfool_step_")
 def _(x_adv: Tensor, normals: Tensor, gaps: Tensor, *arguments: Any) -> Tensor:
     return gaps.new_empty(gaps.shape, dtype=dispatch.working_dtype(x_adv, normals, gaps))
 

@@ -58,6 +58,28 @@ def stack_branches(op: str, logits: Branches) -> Tensor:
     return torch.stack(list(logits), dim=1)
 
 
+def fake(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Register the function that gives the shapes and dtypes of the kernel `name`."""
+    names = [argument.name for argument in getattr(kernels, name).default._schema.arguments]
+
+    def register(shapes: Callable[..., Any]) -> Callable[..., Any]:
+        def checked(*arguments: Any) -> Any:
+            # One meta tensor among real ones lands here too, and must not get empty results back.
+            devices = {
+                argument: str(value.device)
+                for argument, value in zip(names, arguments, strict=True)
+                if isinstance(value, Tensor)
+            }
+            if len(set(devices.values())) > 1:
+                raise ValueError(f"{name}: the tensors must be on one device, but are {devices}")
+            return shapes(*arguments)
+
+        torch.library.register_fake(f"robustkernels::{name}", checked)
+        return shapes
+
+    return register
+
+
 def working_dtype(*inputs: Tensor) -> torch.dtype:
     """The precision that the kernels compute in, for fake kernels."""
     return torch.float64 if any(t.dtype == torch.float64 for t in inputs) else torch.float32
@@ -79,10 +101,12 @@ def reference_gradients(
 ) -> list[Tensor | None]:
     """Gradients that can be differentiated again, which a kernel's cannot."""
     # Fresh views keep one input's gradient from flowing through another that depends on it.
-    views = [each.view_as(each) for each in inputs]
-    value = formula(*[view.double() for view in views])
+    with torch.enable_grad():
+        views = [each.view_as(each) for each in inputs]
+        value = formula(*[view.double() for view in views])
     wanted = [view for view in views if view.requires_grad]
-    found = iter(torch.autograd.grad(value, wanted, grad_output.double(), create_graph=True))
+    recorded = torch.is_grad_enabled()
+    found = iter(torch.autograd.grad(value, wanted, grad_output.double(), create_graph=recorded))
     return [next(found) if view.requires_grad else None for view in views]
 
 
@@ -115,6 +139,9 @@ def differentiable(
     kernel = op._op
     has_extra = len(op._schema.returns) == 2
 
+    numbers = {i: a.name for i, a in enumerate(op._schema.arguments) if str(a.type) == "float"}
+    first_number = min(numbers, default=len(op._schema.arguments))
+
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         if has_extra:
             ctx.mark_non_differentiable(output[1])
@@ -125,6 +152,10 @@ def differentiable(
     )
 
     def forward(ctx: Any, *inputs: Any) -> Tensor:
+        # PyTorch turns a tensor into the number that a schema asks for, and drops its gradient.
+        if True in ctx.needs_input_grad[first_number:]:
+            which = numbers[ctx.needs_input_grad.index(True, first_number)]
+            raise TypeError(f"{name}: {which} must be a number, not a tensor that requires grad")
         with _below_autograd():
             value, extra = kernel(*inputs) if has_extra else (kernel(*inputs), None)
         save(ctx, inputs, extra)

@@ -12,8 +12,8 @@ _backward_kernel = dispatch.kernels.diversity_backward.default
 _backward_in_place = dispatch.kernels.diversity_backward_.default
 
 
-@torch.library.register_fake("robustkernels::logdet_diversity")
-@torch.library.register_fake("robustkernels::ensemble_diversity_loss")
+@dispatch.fake("logdet_diversity")
+@dispatch.fake("ensemble_diversity_loss")
 def _(logits: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
     reduction, autocast, with_gradient = others[-3:]
     shape = logits.shape if with_gradient else (0, *logits.shape[1:])
@@ -21,12 +21,12 @@ def _(logits: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
     return dispatch.fake_loss(reduction, autocast, logits), gradient
 
 
-@torch.library.register_fake("robustkernels::diversity_backward")
+@dispatch.fake("diversity_backward")
 def _(grad_output: Tensor, logits: Tensor, gradient: Tensor) -> Tensor:
     return logits.new_empty(logits.shape)
 
 
-@torch.library.register_fake("robustkernels::diversity_backward_")
+@dispatch.fake("diversity_backward_")
 def _(gradient: Tensor, grad_output: Tensor) -> None:
     return None
 
@@ -40,7 +40,8 @@ def _differentiable(name: str, formula: Callable[..., Tensor]) -> Callable[..., 
 
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         logits, labels, gradient = ctx.saved_tensors
-        if torch.is_grad_enabled():
+        # A graph that was exported without gradients has none saved.
+        if torch.is_grad_enabled() or gradient.shape != logits.shape:
             (result,) = dispatch.reference_gradients(
                 lambda z: formula(z, labels, *ctx.settings), [logits], grad_output
             )

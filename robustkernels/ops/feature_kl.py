@@ -17,19 +17,19 @@ def _fake_results(reduction: str, autocast: bool, *inputs: Tensor) -> tuple[Tens
     return dispatch.fake_loss(reduction, autocast, *inputs), saved
 
 
-@torch.library.register_fake("robustkernels::feature_kl")
+@dispatch.fake("feature_kl")
 def _(features: Tensor, reference: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
     return _fake_results(settings[-2], settings[-1], features, reference)
 
 
-@torch.library.register_fake("robustkernels::information_bottleneck_loss")
+@dispatch.fake("information_bottleneck_loss")
 def _(
     logits: Tensor, labels: Tensor, features: Tensor, reference: Tensor, *settings: Any
 ) -> tuple[Tensor, Tensor]:
     return _fake_results(settings[-2], settings[-1], features, reference, logits)
 
 
-@torch.library.register_fake("robustkernels::feature_kl_backward")
+@dispatch.fake("feature_kl_backward")
 def _(grad_output: Tensor, saved: Tensor, *others: Any) -> tuple[Tensor, ...]:
     return tuple(
         torch.empty_like(each) if others[-1] >> bit & 1 else others[0].new_empty(0)

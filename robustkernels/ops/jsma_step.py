@@ -12,7 +12,7 @@ from robustkernels.reference.step import Bounds
 _kernel = dispatch.kernels.jsma_step_.default
 
 
-@torch.library.register_fake("robustkernels::jsma_step_")
+@dispatch.fake("jsma_step_")
 def _(x_adv: Tensor, *arguments: Any) -> Tensor:
     return x_adv.new_empty(x_adv.shape[:1], dtype=torch.uint8)
 

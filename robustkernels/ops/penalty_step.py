@@ -1,6 +1,5 @@
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from robustkernels.ops import dispatch
@@ -13,8 +12,8 @@ _carlini_wagner_kernel = dispatch.kernels.carlini_wagner_step_.default
 _ead_kernel = dispatch.kernels.ead_step_.default
 
 
-@torch.library.register_fake("robustkernels::carlini_wagner_step_")
-@torch.library.register_fake("robustkernels::ead_step_")
+@dispatch.fake("carlini_wagner_step_")
+@dispatch.fake("ead_step_")
 def _(x_adv: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     return x_adv.new_empty(x_adv.shape[:1]), x_adv.new_empty(x_adv.shape[:1])
 

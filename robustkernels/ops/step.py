@@ -14,8 +14,8 @@ _linf_kernel = dispatch.kernels.linf_step_.default
 _l2_kernel = dispatch.kernels.l2_step_.default
 
 
-@torch.library.register_fake("robustkernels::linf_step_")
-@torch.library.register_fake("robustkernels::l2_step_")
+@dispatch.fake("linf_step_")
+@dispatch.fake("l2_step_")
 def _(*arguments: Any) -> None:
     return None
 

@@ -98,6 +98,13 @@ class TestEnsembleDiversityLoss(DiversityTester):
             (recorded,) = torch.autograd.grad(function(*leaves), leaves, create_graph=True)
             assert_close(*torch.autograd.grad(function(*leaves), leaves), recorded.detach())
 
+    def test_graph_exported_without_gradients_still_trains(self):
+        inputs, module = self.make(4, 10), rk.nn.EnsembleDiversityLoss()
+        exported = torch.export.export(module, (), inputs).module()
+        torch.testing.assert_close(
+            value_and_gradients(exported, inputs), value_and_gradients(module, inputs)
+        )
+
     def test_reduces_to_cross_entropy(self, kernel):
         logits, labels = placed(self.make(5, 10, 1), kernel.device).values()
         loss = rk.ensemble_diversity_loss(logits, labels, gamma=0, mu=0, output_weight=0)

@@ -56,6 +56,10 @@ class KlTests:
         inputs["reference"][1] += torch.linspace(0, 5, width)
         self.compare(placed(inputs, kernel.device, dtype))
 
+    def test_learnt_temperature_is_refused(self):
+        learnt = torch.tensor(2.0, requires_grad=True)
+        self.refuses("temperature", TypeError, **self.make(4, 10), temperature=learnt)
+
     @pytest.mark.parametrize("temperature", [0, -1, math.nan, math.inf])
     def test_wrong_temperature(self, temperature):
         self.refuses("temperature", **self.make(4, 10), temperature=temperature)

@@ -276,6 +276,7 @@ WRONG = [
     ("x_adv", lambda a: {"x_adv": a["x_adv"].byte()}),
     ("grad", lambda a: {"grad": a["grad"].flatten(1)}),
     ("grad", lambda a: {"grad": None}),
+    ("grad", lambda a: {"grad": a["grad"].to("meta")}),
     ("grad", lambda a: {"grad": a["x_adv"].flip(0).set_(a["x_adv"])}),
     ("momentum", lambda a: {"momentum": a["grad"]}),
     ("momentum", lambda a: {"momentum": 0.9}),

@@ -352,6 +352,8 @@ class OpTester:
                 self.refuses(name, **(inputs | {name: value[:3]}))
             if len(inputs) > 1 and device == "cuda":
                 self.refuses(name, **(inputs | {name: value.cpu()}))
+            if name in ("labels", "reference"):
+                self.refuses(name, **(inputs | {name: value.to("meta")}))
 
 
 class LossTester(OpTester):
