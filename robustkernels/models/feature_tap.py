@@ -7,9 +7,10 @@ from torch import Tensor, nn
 
 
 def logits_and_features(model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
-    """``model(x)``, and the input of the last ``nn.Linear`` that ran in it, from one pass.
+    """``model(x)``, and the input of the last linear layer that ran in it, from one pass.
 
-    Both carry gradients. The model is not wrapped, and no hook outlives the call.
+    A 1x1 convolution counts as one: SqueezeNet and others classify with it. Both results carry
+    gradients. The model is not wrapped, and no hook outlives the call.
     """
     features: Tensor | None = None
 
@@ -20,7 +21,7 @@ def logits_and_features(model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
     # The order in which layers were declared need not be the order in which they run.
     with ExitStack() as hooks:
         for module in model.modules():
-            if isinstance(module, nn.Linear):
+            if _is_linear(module):
                 hooks.enter_context(module.register_forward_pre_hook(keep, with_kwargs=True))
         logits = model(x)
     if features is None:
@@ -29,3 +30,9 @@ def logits_and_features(model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
             "whose input would be its features (torch.compile hides layers: pass the model itself)"
         )
     return logits, features
+
+
+def _is_linear(module: nn.Module) -> bool:
+    if isinstance(module, nn.Conv2d):
+        return module.kernel_size == (1, 1)
+    return isinstance(module, nn.Linear)

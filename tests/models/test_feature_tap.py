@@ -24,6 +24,14 @@ def test_features_are_the_input_of_the_last_linear_layer_to_run():
     assert model.body.weight.grad.any()
 
 
+def test_a_1x1_convolution_can_be_the_classifier():
+    model = nn.Sequential(
+        nn.Linear(4, 5), nn.Unflatten(1, (5, 1, 1)), nn.Conv2d(5, 3, 1), nn.Flatten()
+    )
+    x = torch.rand(2, 4)
+    assert torch.equal(logits_and_features(model, x)[1], model[:2](x))
+
+
 def test_no_hook_is_left_even_after_an_error():
     model = HeadDeclaredFirst()
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
