@@ -15,6 +15,13 @@ from robustkernels.data.image_set import ImageSet, Splits
 _IMAGE_SHAPE = (28, 28)
 _CLASSES = 10
 _IDX_BYTES = 0x0800  # an IDX file starts with this plus its number of dimensions
+# The two sets' files have the same names and sizes. The CRC-32 of the labels tells them apart.
+_OWNERS = {
+    0xBA07E8EF: "MNIST",
+    0xEE8604D9: "MNIST",
+    0x2ED6E46A: "FashionMNIST",
+    0x242BC73F: "FashionMNIST",
+}
 
 
 def load_mnist(folder: Location) -> Splits:
@@ -48,12 +55,14 @@ def _read_set(root: Path, subfolder: str, prefix: str) -> ImageSet:
             f"{image_file} has {len(images)} images but {label_file} has {len(labels)} labels"
         )
     if (largest := int(labels.max())) >= _CLASSES:
-        raise ValueError(f"{label_file} has the label {largest}, which is no digit")
+        raise ValueError(f"{label_file} has the label {largest}, and the last is 9")
+    if (owner := _OWNERS.get(zlib.crc32(labels.numpy().tobytes()), subfolder)) != subfolder:
+        raise ValueError(f"{label_file} belongs to {owner}, not to {subfolder}")
     return ImageSet(images.unsqueeze(1) / 255, labels)
 
 
 def _find(root: Path, subfolder: str, name: str) -> Path:
-    for folder in (root, root / "raw", root / subfolder / "raw"):
+    for folder in (root / subfolder / "raw", root / "raw", root):
         for path in (folder / name, folder / f"{name}.gz"):
             if path.is_file():
                 return path

@@ -4,7 +4,7 @@ import struct
 import pytest
 import torch
 
-from robustkernels.data import load_mnist
+from robustkernels.data import load_fashion_mnist, load_mnist
 
 IMAGES, LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
 PIXELS = (torch.arange(3 * 28 * 28) % 256).view(3, 28, 28)
@@ -75,3 +75,16 @@ def test_the_published_files(shared_dir):
     assert (len(train), len(test)) == (60_000, 10_000)
     assert test.labels[:5].tolist() == [7, 2, 1, 0, 4]
     assert train.images.mean().item() == pytest.approx(0.1307, abs=1e-4)
+
+
+def test_one_set_is_not_taken_for_the_other(shared_dir):
+    with pytest.raises(ValueError, match=f"{LABELS}.gz belongs to MNIST, not to FashionMNIST"):
+        load_fashion_mnist(shared_dir / "data" / "mnist")
+
+
+def test_a_sets_own_subfolder_comes_first(tmp_path):
+    write_mnist(tmp_path)
+    write_mnist(tmp_path / "FashionMNIST/raw")
+    (tmp_path / "FashionMNIST/raw" / LABELS).write_bytes(idx(torch.tensor([3, 4, 5])))
+    assert load_fashion_mnist(tmp_path).train.labels.tolist() == [3, 4, 5]
+    assert load_mnist(tmp_path).train.labels.tolist() == [7, 0, 9]
