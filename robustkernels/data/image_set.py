@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset
 
 Batch = tuple[Tensor, Tensor]
 
@@ -38,6 +38,17 @@ class ImageSet(Dataset[Batch]):
             raise ValueError(f"ImageSet: {len(images)} images but {len(labels)} labels")
         self.images = images
         self.labels = labels.long()
+
+    @staticmethod
+    def from_dataset(dataset: Dataset[Any]) -> "ImageSet":
+        """Reads every ``(image, label)`` once, so random transforms are not drawn again."""
+        # With its own generator, the loader draws no seed from torch's.
+        batches = list(DataLoader(dataset, 1024, generator=torch.Generator()))
+        if not batches:
+            raise ValueError("ImageSet: the data set is empty")
+        if not isinstance(batches[0], list | tuple) or len(batches[0]) != 2:
+            raise TypeError("ImageSet: each item must be a pair of an image and its label")
+        return ImageSet(*(torch.cat(column) for column in zip(*batches, strict=True)))
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -72,3 +72,13 @@ def test_bad_requests_are_named(numbered):
         as_batches(Splits(numbered, numbered), 4, shuffle=False, device=CPU)
     with pytest.raises(TypeError, match="got str"):
         as_batches("mnist", 4, shuffle=False, device=CPU)
+
+
+def test_any_dataset_can_be_read_into_memory():
+    x, y = torch.rand(1030, 2), torch.arange(1030)
+    data = ImageSet.from_dataset(torch.utils.data.TensorDataset(x, y))
+    assert torch.equal(data.images, x) and torch.equal(data.labels, y)
+    with pytest.raises(TypeError, match="pair of an image and its label"):
+        ImageSet.from_dataset(torch.utils.data.TensorDataset(x))
+    with pytest.raises(ValueError, match="empty"):
+        ImageSet.from_dataset(torch.utils.data.TensorDataset(x[:0], y[:0]))
