@@ -1,8 +1,10 @@
-"""Backbones, what adds exits to them or reads their features, and checkpoints."""
+"""Backbones, what adds exits to them or reads their features, checkpoints and export."""
 
 from robustkernels.models.checkpoint import load_checkpoint, load_weights, save_checkpoint
 from robustkernels.models.cifar_resnet import CifarResNet
+from robustkernels.models.costs import measure_costs
 from robustkernels.models.ensemble import Ensemble
+from robustkernels.models.export import export_onnx
 from robustkernels.models.feature_tap import logits_and_features
 from robustkernels.models.multi_exit import MultiExit
 from robustkernels.models.named import NAMES, VARIANTS, build_named
@@ -23,8 +25,10 @@ __all__ = [
     "SmallCNN",
     "WideResNet",
     "build_named",
+    "export_onnx",
     "load_checkpoint",
     "load_weights",
     "logits_and_features",
+    "measure_costs",
     "save_checkpoint",
 ]

@@ -37,6 +37,29 @@ def build(architecture: Architecture) -> nn.Module:
         return _built(architecture)
 
 
+def image_shape_of(model: nn.Module) -> tuple[int, ...] | None:
+    """The ``(C, H, W)`` that the model was built for, if it is known."""
+    return next((vars(m)["image_shape"] for m in model.modules() if "image_shape" in vars(m)), None)
+
+
+def plain_backbone(model: nn.Module) -> nn.Module | None:
+    """``model`` without its exits, which has fresh weights, or with one member for an ensemble.
+
+    None if the exits are on a backbone that cannot be built again.
+    """
+    if type(model) is nn.Sequential:
+        layers = [plain for layer in model if (plain := plain_backbone(layer)) is not None]
+        if layers == list(model):
+            return model
+        return nn.Sequential(*layers) if len(layers) == len(model) else None
+    if isinstance(model, Ensemble):
+        return plain_backbone(model.members[0])
+    if isinstance(model, MultiExit):
+        architecture = describe(model)
+        return build(architecture["backbone"]) if architecture else None
+    return model
+
+
 def _layers(model: nn.Module) -> list[tuple[str, str, str]]:
     # A copy of a traced trunk has a class of another name.
     layers = [(name, m) for name, m in model.named_modules() if not isinstance(m, fx.GraphModule)]
@@ -48,7 +71,8 @@ def _described(model: nn.Module) -> Architecture:
         return {"class": "Sequential", "layers": [_described(layer) for layer in model]}
     if type(model) is Ensemble:
         return {"class": "Ensemble", "members": [_described(member) for member in model.members]}
-    return _from_arguments(type(model), vars(model)["arguments"])
+    shape = {"built_for": list(vars(model)["image_shape"])} if "image_shape" in vars(model) else {}
+    return _from_arguments(type(model), vars(model)["arguments"]) | shape
 
 
 def _from_arguments(cls: type, arguments: dict[str, Any]) -> Architecture:
@@ -71,4 +95,8 @@ def _built(architecture: Architecture) -> nn.Module:
     if name == "MultiExit":
         arguments["backbone"] = _built(arguments["backbone"])
         arguments["example"] = torch.zeros(1, *arguments.pop("image_shape"))
-    return _CLASSES[name](**arguments)
+    built_for = arguments.pop("built_for", None)
+    model: nn.Module = _CLASSES[name](**arguments)
+    if built_for:
+        vars(model)["image_shape"] = tuple(built_for)
+    return model

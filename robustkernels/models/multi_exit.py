@@ -54,9 +54,16 @@ class MultiExit(nn.Module):
             pyramid_width=pyramid_width,
             exit_width=exit_width,
         )
+        self.image_shape = tuple(example.shape[1:])
         self.trunk = cut_trunk(backbone, taps)
-        with in_mode(self.trunk, training=False), torch.no_grad():
-            maps = self.trunk(example)
+        try:
+            with in_mode(self.trunk, training=False), torch.no_grad():
+                maps = self.trunk(example)
+        except (RuntimeError, TypeError) as error:
+            raise ValueError(
+                "MultiExit: the backbone must accept the example, and each tap must give one "
+                f"tensor: {error}"
+            ) from error
         for tap, output in zip(taps, maps, strict=True):
             if output.ndim != 4:
                 raise ValueError(

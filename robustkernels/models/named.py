@@ -49,9 +49,10 @@ def build_named(
     if members > 1:
         if variant != "B":
             raise ValueError(f"an ensemble is made of plain backbones (variant B), not {variant}")
-        return Ensemble(_backbone(name, image_shape, num_classes) for _ in range(members))
+        return Ensemble(build_named(name, image_shape, num_classes) for _ in range(members))
     backbone = _backbone(name, image_shape, num_classes)
     if variant == "B":
+        vars(backbone)["image_shape"] = tuple(image_shape)  # Checkpoints keep it, for export.
         return backbone
     example = torch.zeros(1, *image_shape)
     stages = [child for child, _ in backbone.named_children() if child.startswith("layer")]

@@ -26,7 +26,7 @@ class SmallCNN(nn.Module):
         self.arguments = dict(
             image_shape=list(image_shape), num_classes=num_classes, widths=widths, hidden=hidden
         )
-        channels, height, width = image_shape
+        self.image_shape = channels, height, width = tuple(image_shape)
         self.layer1 = _halving_conv(channels, widths[0])
         self.layer2 = _halving_conv(widths[0], widths[1])
         flat = widths[1] * math.ceil(height / 4) * math.ceil(width / 4)

@@ -137,3 +137,8 @@ def test_bad_taps_are_named(taps, message):
 def test_a_forward_that_a_trace_would_get_wrong_is_refused(between, message):
     with pytest.raises(ValueError, match=message):
         MultiExit(TwoConvs(between), ["first", "second"], 5, X)
+
+
+def test_an_example_that_does_not_fit_is_named():
+    with pytest.raises(ValueError, match=r"must accept the example.*3 channels"):
+        MultiExit(CifarResNet(8, width=4), STAGES, 5, X[:, :1])

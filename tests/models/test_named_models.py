@@ -2,7 +2,15 @@ import pytest
 import torch
 from torch import nn
 
-from robustkernels.models import NAMES, build_named
+from robustkernels.models import (
+    NAMES,
+    MultiExit,
+    Normalize,
+    build_named,
+    load_checkpoint,
+    save_checkpoint,
+)
+from robustkernels.models.architecture import image_shape_of, plain_backbone
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -44,3 +52,19 @@ def test_members_start_from_different_weights():
 def test_bad_arguments_are_named(change, message):
     with pytest.raises(ValueError, match=message):
         build_named(**dict(name="resnet8", image_shape=(3, 8, 8), num_classes=10) | change)
+
+
+@pytest.mark.parametrize("options", [{}, dict(variant="F"), dict(variant="D"), dict(members=2)])
+def test_a_checkpoint_knows_its_image_shape_and_its_plain_backbone(options, tmp_path):
+    def build(**options):
+        return nn.Sequential(Normalize(0.5, 0.2), build_named("resnet8", (1, 8, 9), 3, **options))
+
+    save_checkpoint(build(**options), tmp_path / "model.safetensors")
+    model = load_checkpoint(tmp_path / "model.safetensors").model
+    assert image_shape_of(model) == (1, 8, 9)
+    assert repr(plain_backbone(model)) == repr(build())
+
+
+def test_exits_on_an_outside_backbone_have_no_plain_form():
+    exits = MultiExit(nn.Sequential(nn.Conv2d(1, 2, 1)), ["0"], 3, torch.zeros(1, 1, 4, 4))
+    assert plain_backbone(nn.Sequential(nn.Identity(), exits)) is None
