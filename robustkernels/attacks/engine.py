@@ -146,6 +146,14 @@ class Engine:
         self.sample_passes += len(x)
         return Ascent(*self._run(self._ascent, objective, x, *per_sample))
 
+    def batch_gradient(self, slope: Callable[..., Tensor], x: Tensor, *others: Tensor) -> Tensor:
+        """For a value that couples the samples: `slope(logits, *others)` is its gradient."""
+        self.sample_passes += len(x)
+        passes = [self._record(rows) for rows in x.split(self._slice)]
+        seeds = slope(torch.cat([logits.detach() for _, logits in passes]), *others)
+        pairs = zip(passes, seeds.split(self._slice), strict=True)
+        return torch.cat([self._backward(*recorded, seed) for recorded, seed in pairs])
+
     def class_gradients(
         self, choose: Batched, x: Tensor, *per_sample: Tensor
     ) -> tuple[Tensor, ...]:
