@@ -1,18 +1,56 @@
-"""Training methods, and the one loop that runs them."""
+"""Training methods, and the one loop that runs them. See docs/training.md."""
 
-from robustkernels.training.ensemble_diversity import EnsembleDiversity
-from robustkernels.training.information_bottleneck import InformationBottleneck
-from robustkernels.training.loop import Epoch, fit
-from robustkernels.training.method import Method
+from robustkernels.training.adversaries.adversary import Adversary
+from robustkernels.training.adversaries.distributional import Distributional
+from robustkernels.training.adversaries.projected import PGD, FastStep
+from robustkernels.training.adversaries.scatter import Scatter
+from robustkernels.training.averaging import WeightAverage
+from robustkernels.training.loop.fit import fit
+from robustkernels.training.loop.run import CatastrophicOverfitting
+from robustkernels.training.loop.state import Epoch
+from robustkernels.training.methods.classification import (
+    ADP,
+    ADT,
+    PGDAT,
+    EnsembleDiversity,
+    FastAT,
+    FeatureScatter,
+    Standard,
+)
+from robustkernels.training.methods.information_bottleneck import InformationBottleneck
+from robustkernels.training.methods.losses import CrossEntropy, Diversity
+from robustkernels.training.methods.method import Method
+from robustkernels.training.methods.trades import TRADES
 from robustkernels.training.metrics import accuracy
-from robustkernels.training.standard import Standard
+from robustkernels.training.recipes.named import RECIPES, named_recipe
+from robustkernels.training.recipes.recipe import Recipe
+from robustkernels.training.recipes.train import fit_recipe
 
 __all__ = [
+    "ADP",
+    "ADT",
+    "PGD",
+    "PGDAT",
+    "RECIPES",
+    "TRADES",
+    "Adversary",
+    "CatastrophicOverfitting",
+    "CrossEntropy",
+    "Distributional",
+    "Diversity",
     "EnsembleDiversity",
     "Epoch",
+    "FastAT",
+    "FastStep",
+    "FeatureScatter",
     "InformationBottleneck",
     "Method",
+    "Recipe",
+    "Scatter",
     "Standard",
+    "WeightAverage",
     "accuracy",
     "fit",
+    "fit_recipe",
+    "named_recipe",
 ]

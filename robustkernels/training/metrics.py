@@ -1,14 +1,13 @@
 """Accuracy of a model, on clean images or under one attack."""
 
-from collections.abc import Callable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from robustkernels.data import Data, as_batches
 from robustkernels.models.modes import in_mode
-
-Attack = Callable[[nn.Module, Tensor, Tensor], Tensor]
+from robustkernels.training.adversaries.adversary import Attack
 
 
 def accuracy(
@@ -26,21 +25,29 @@ def accuracy(
     """
     from tqdm.auto import tqdm
 
-    device = device_of(model)
-    batches = as_batches(data, batch_size, shuffle=False, device=device)
+    batches = as_batches(data, batch_size, shuffle=False, device=device_of(model))
     label = progress if isinstance(progress, str) else None
-    correct, seen = torch.zeros((), dtype=torch.long, device=device), 0
-    with in_mode(model, training=False):
-        for images, labels in tqdm(batches, desc=label, unit="batch", disable=not progress):
-            x, y = images.to(device), labels.to(device)
-            right = _is_right(model, x, y)
-            if attack is not None:
-                right &= _is_right(model, attack(model, x, y), y)
-            correct += right.sum()
-            seen += len(y)
+    bar = tqdm(batches, desc=label, unit="batch", disable=not progress)
+    seen, *right = count_right(model, bar, [] if attack is None else [attack])
     if not seen:
         raise ValueError("accuracy: data is empty")
-    return int(correct) / seen
+    return right[-1] / seen
+
+
+def count_right(
+    model: nn.Module, batches: Iterable[Sequence[Tensor]], attacks: Sequence[Attack]
+) -> list[int]:
+    """How many images there are, how many are right, and how many also after each attack."""
+    device = device_of(model)
+    counts, seen = torch.zeros(1 + len(attacks), dtype=torch.long, device=device), 0
+    with in_mode(model, training=False):
+        for images, labels in batches:
+            x, y = images.to(device), labels.to(device)
+            clean = _is_right(model, x, y)
+            attacked = [clean & _is_right(model, attack(model, x, y), y) for attack in attacks]
+            counts += torch.stack([clean, *attacked]).sum(1)
+            seen += len(y)
+    return [seen, *counts.tolist()]
 
 
 def device_of(model: nn.Module) -> torch.device:

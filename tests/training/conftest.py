@@ -1,8 +1,9 @@
 import pytest
 import torch
+from torch import nn
 
 from robustkernels.data import load_digits
-from robustkernels.models import CifarResNet, MultiExit
+from tests.training.kit import make_multi_exit, make_resnet
 
 
 @pytest.fixture(scope="session")
@@ -17,11 +18,15 @@ def batch(digits):
 
 @pytest.fixture
 def resnet():
-    torch.manual_seed(0)
-    return CifarResNet(8, in_channels=1, width=4)
+    return make_resnet()
 
 
 @pytest.fixture
-def multi_exit(resnet, batch):
-    taps = ["layer1", "layer2", "layer3"]
-    return MultiExit(resnet, taps, 10, batch[0], pyramid_width=8, exit_width=16)
+def multi_exit():
+    return make_multi_exit()
+
+
+@pytest.fixture
+def linear():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Flatten(), nn.Dropout(0.1), nn.Linear(64, 10))

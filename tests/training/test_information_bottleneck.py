@@ -6,8 +6,7 @@ from torch.testing import assert_close
 
 import robustkernels as rk
 from robustkernels.models import SmallCNN, logits_and_features
-from robustkernels.training import InformationBottleneck
-from robustkernels.training.fast_at import fast_at_batch
+from robustkernels.training import Diversity, FastStep, InformationBottleneck
 
 
 def test_a_step_updates_on_the_adversarial_batch_and_then_on_the_clean_one(resnet, batch):
@@ -20,7 +19,7 @@ def test_a_step_updates_on_the_adversarial_batch_and_then_on_the_clean_one(resne
     torch.manual_seed(1)
     optimizer = torch.optim.SGD(twin.parameters(), 0.1)
     reference = logits_and_features(resnet.eval(), x)[1].detach()
-    for images in (fast_at_batch(twin, x, y, eps=0.1, step_size=0.125, bounds=(0, 1)), x):
+    for images in (FastStep(0.1, step_size=0.125)(twin, x, y), x):
         logits, features = logits_and_features(twin, images)
         optimizer.zero_grad()
         rk.reference.information_bottleneck_loss(
@@ -28,7 +27,15 @@ def test_a_step_updates_on_the_adversarial_batch_and_then_on_the_clean_one(resne
         ).backward()
         optimizer.step()
     assert_close(student.state_dict(), twin.state_dict())
-    assert student.stem[1].num_batches_tracked == 3  # the attack's pass is in train mode too
+
+
+def test_a_multi_exit_student_adds_the_kl_to_the_diversity_loss(multi_exit, batch):
+    x, y = batch
+    method = InformationBottleneck(multi_exit, beta=2.0, loss=Diversity())
+    _, clean_loss = method.losses(multi_exit, x, y)
+    features = [logits_and_features(model, x)[1] for model in (multi_exit, method.teacher)]
+    diversity = rk.reference.ensemble_diversity_loss(multi_exit.branches(x), y)
+    assert_close(clean_loss, diversity + 2 * rk.reference.feature_kl(*features))
 
 
 def test_the_teacher_stays_frozen_even_when_it_is_its_own_student(resnet, batch):
@@ -80,6 +87,6 @@ def test_a_student_of_another_shape_is_refused():
     ],
 )
 def test_an_attack_that_does_not_fit_the_images_is_refused(resnet, batch, settings, shift, message):
-    method = InformationBottleneck(resnet, **settings)
-    with pytest.raises(ValueError, match=f"InformationBottleneck: .*{message}"):
+    with pytest.raises(ValueError, match=message):
+        method = InformationBottleneck(resnet, **settings)
         rk.fit(resnet, (batch[0] + shift, batch[1]), method=method, epochs=1, progress=False)

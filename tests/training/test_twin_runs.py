@@ -7,12 +7,13 @@ import pytest
 import torch
 
 import robustkernels as rk
-from robustkernels.training import EnsembleDiversity, InformationBottleneck
+from robustkernels.training import TRADES, EnsembleDiversity, InformationBottleneck
 
 # Float32 takes fewer updates: one rounding can flip a ReLU or a sign, and then the runs part.
 PRECISIONS = pytest.mark.parametrize(
     ("dtype", "images", "tolerance"), [(torch.float64, 640, 1e-10), (torch.float32, 128, 1e-5)]
 )
+STEP = ("attacks.gradient", "linf_step_")
 
 
 @pytest.fixture
@@ -22,7 +23,7 @@ def check_twins(digits, monkeypatch, dtype, images, tolerance):
         x, y = digits.train[:images]
         optimizer = torch.optim.SGD(model.parameters(), 0.02, momentum=0.9)
         options = {"epochs": 1, "batch_size": 32, "optimizer": optimizer, "progress": False}
-        rk.fit(model, (x.to(dtype), y), method=method, **options)
+        rk.fit(model, (x.to(dtype), y), method=method, validation=None, **options)
         return model.state_dict()
 
     def check(model, method, ops):
@@ -30,7 +31,7 @@ def check_twins(digits, monkeypatch, dtype, images, tolerance):
         stand_ins = []
         for module, name in ops:
             stand_ins.append(Mock(wraps=getattr(rk.reference, name)))
-            monkeypatch.setattr(f"robustkernels.training.{module}.{name}", stand_ins[-1])
+            monkeypatch.setattr(f"robustkernels.{module}.{name}", stand_ins[-1])
         torch.testing.assert_close(fused, train(model, method), rtol=0, atol=tolerance)
         assert all(stand_in.called for stand_in in stand_ins)
         assert all(not torch.equal(fused[name], start) for name, start in model.named_parameters())
@@ -41,11 +42,20 @@ def check_twins(digits, monkeypatch, dtype, images, tolerance):
 @PRECISIONS
 def test_ensemble_diversity(check_twins, multi_exit, dtype):
     method = EnsembleDiversity(weights=(1, 2, 3), mu=0.1)
-    check_twins(multi_exit.to(dtype), method, [("ensemble_diversity", "ensemble_diversity_loss")])
+    check_twins(
+        multi_exit.to(dtype), method, [("training.methods.losses", "ensemble_diversity_loss")]
+    )
 
 
 @PRECISIONS
 def test_information_bottleneck(check_twins, resnet, dtype):
     method = InformationBottleneck(resnet.to(dtype), eps=0.1, beta=1.0)
-    ops = [("information_bottleneck", "information_bottleneck_loss"), ("fast_at", "linf_step_")]
+    ops = [("training.methods.information_bottleneck", "information_bottleneck_loss"), STEP]
     check_twins(resnet, method, ops)
+
+
+@PRECISIONS
+def test_trades(check_twins, resnet, dtype):
+    # An attack without signs: beside the clean image, rounding alone decides some of the KL's.
+    method = TRADES(attack=lambda model, x, y: 0.8 * x)
+    check_twins(resnet.to(dtype), method, [("training.methods.trades", "feature_kl")])

@@ -12,12 +12,11 @@ from robustkernels.attacks import pgd
 from robustkernels.data import ImageSet
 from robustkernels.models import CifarResNet, MultiExit, SmallCNN
 from robustkernels.models.seeding import seeded
-from robustkernels.training.ensemble_diversity import EnsembleDiversity
-from robustkernels.training.information_bottleneck import InformationBottleneck
-from robustkernels.training.loop import fit
-from robustkernels.training.method import Method
+from robustkernels.training.loop.fit import fit
+from robustkernels.training.methods.classification import EnsembleDiversity, Standard
+from robustkernels.training.methods.information_bottleneck import InformationBottleneck
+from robustkernels.training.methods.method import Method
 from robustkernels.training.metrics import accuracy
-from robustkernels.training.standard import Standard
 
 PGD_STEPS = 20
 PGD_STEPS_PER_EPS = 4
@@ -89,8 +88,7 @@ class Trainer:
         return self._fit("student", model, method, self.recipe.student_epochs, lr=5e-3)
 
     def _fit(self, name: str, model: Model, method: Method, epochs: int, lr: float) -> Model:
-        # Channels-last makes these narrow convolutions faster.
-        model.to(self.data.images.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        model.to(self.data.images.device)
         fit(
             model,
             self.data,
@@ -98,6 +96,7 @@ class Trainer:
             epochs=epochs,
             batch_size=self.recipe.batch_size,
             lr=lr,
+            validation=None,
             seed=self.seed,
             progress=self.progress and f"train {name}",
         )

@@ -1,0 +1,1 @@
+"""The attacks that make training batches. All run on the attack engine."""

@@ -1,0 +1,1 @@
+"""The one training loop, `rk.fit`, and its parts."""

@@ -1,0 +1,75 @@
+"""Mixed precision, channels-last, compilation and graph replay."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from robustkernels.models.modes import in_mode
+from robustkernels.training.adversaries.adversary import Adversary
+from robustkernels.training.methods.method import Method
+
+Precision = torch.dtype | Literal["auto"]
+
+
+def autocast_type(precision: Precision, device: torch.device) -> torch.dtype | None:
+    if precision == "auto":
+        is_native = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+        return torch.bfloat16 if is_native else None
+    if precision not in (torch.float32, torch.bfloat16, torch.float16):
+        raise ValueError(
+            "fit: precision must be 'auto', torch.float32, torch.bfloat16 or torch.float16, "
+            f"not {precision!r}"
+        )
+    return None if precision == torch.float32 else precision
+
+
+def accelerated(
+    method: Method, device: torch.device, half: torch.dtype | None, compile: bool, replay: bool
+) -> Method:
+    if replay and device.type != "cuda":
+        raise ValueError(f"fit: replay needs a CUDA device, but the model is on {device}")
+    if isinstance(method.attack, Adversary):
+        own = method.attack.options
+        options = replace(own, precision=own.precision or half, replay=own.replay or replay)
+        method = method.against(replace(method.attack, options=options))
+    if compile:
+        method = method.compiled(mode="reduce-overhead" if replay else None)
+    return method
+
+
+@contextmanager
+def in_channels_last(model: nn.Module, optimizer: Optimizer, x: Tensor) -> Iterator[None]:
+    """Lays the filters out channels-last for the block, unless the model then fails on ``x``."""
+    filters = [w for w in model.parameters() if w.dim() == 4 and w.is_contiguous()]
+
+    def lay_out(layout: torch.memory_format) -> None:
+        for weight in filters:
+            weight.data = torch.empty_like(weight, memory_format=layout).copy_(weight.data)
+        match_layouts(optimizer)
+
+    optimizer.zero_grad()
+    lay_out(torch.channels_last)
+    try:
+        try:
+            with in_mode(model, training=False), torch.no_grad():
+                model(x)
+        except RuntimeError:  # `.view` refuses channels-last. Any other fault will raise again.
+            lay_out(torch.contiguous_format)
+        yield
+    finally:
+        optimizer.zero_grad()
+        lay_out(torch.contiguous_format)
+
+
+def match_layouts(optimizer: Optimizer) -> None:
+    """A fused optimizer pairs a weight with its state by their order in memory, unchecked."""
+    for weight, state in optimizer.state.items():
+        for name, value in state.items():
+            is_paired = isinstance(value, Tensor) and value.shape == weight.shape
+            if is_paired and value.stride() != weight.stride():
+                state[name] = torch.empty_like(weight, dtype=value.dtype).copy_(value)

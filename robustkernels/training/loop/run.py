@@ -1,0 +1,206 @@
+"""Takes a run from its present batch to its end."""
+
+import math
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from robustkernels.evaluation.ranks import Ranks
+from robustkernels.training.adversaries.adversary import Adversary
+from robustkernels.training.loop.feed import Feed
+from robustkernels.training.loop.folder import LAST, RunFolder
+from robustkernels.training.loop.randomness import seeded_at
+from robustkernels.training.loop.state import Epoch, State, Tally
+from robustkernels.training.loop.team import share_buffers, summed
+from robustkernels.training.loop.validation import Scores, Validator
+from robustkernels.training.methods.method import Method
+
+# Reading the loss makes the host wait for an accelerator, so there it is read less often.
+_BATCHES_PER_READ = 32
+
+
+class CatastrophicOverfitting(UserWarning):
+    """The model resists one gradient step, and no longer several."""
+
+
+@dataclass(kw_only=True)
+class Run:
+    model: nn.Module  # `state.model`, in any wrappers.
+    method: Method
+    state: State
+    feed: Feed
+    augment: Callable[[Tensor], Tensor] | None
+    validator: Validator | None
+    folder: RunFolder | None
+    ranks: Ranks
+    device: torch.device
+    half: torch.dtype | None
+    epochs: int
+    eps_ramp: float
+    seed: int
+    checkpoint_seconds: float
+    stop_on_overfitting: bool
+
+    def finish(self, label: str, progress: bool) -> None:
+        from tqdm.auto import tqdm
+
+        self._saved_at = time.monotonic()
+        total, hidden = self.epochs * len(self.feed), not progress or self.ranks.rank > 0
+        with tqdm(desc=label, total=total, initial=self._done, unit="batch", disable=hidden) as bar:
+            while not self._is_over():
+                self._train_epoch(bar)
+                self._close_epoch()
+                bar.set_postfix_str(self._status(self.state.history[-1].loss, closed=True))
+
+    @property
+    def _epoch(self) -> int:
+        return len(self.state.history) + 1
+
+    @property
+    def _done(self) -> int:
+        return len(self.state.history) * len(self.feed) + self.state.tally.batches
+
+    def _is_over(self) -> bool:
+        overfitted = any(epoch.catastrophic_overfitting for epoch in self.state.history)
+        return self._epoch > self.epochs or (self.stop_on_overfitting and overfitted)
+
+    def _train_epoch(self, bar: Any) -> None:
+        tally, batches = self.state.tally, self.feed.epoch(self._epoch)
+        per_read = 1 if self.device.type == "cpu" else _BATCHES_PER_READ
+        losses, images = [], 0
+        for index in range(len(self.feed)):
+            started = time.perf_counter()
+            with seeded_at(self.device, self.seed, self.ranks.rank, self._epoch, index):
+                x, y = self._next(batches)
+                if index < tally.batches:  # Trained on before the run was resumed.
+                    continue
+                x, y = x.to(self.device, non_blocking=True), y.to(self.device, non_blocking=True)
+                x = self.augment(x) if self.augment else x
+                tally.data_seconds += time.perf_counter() - started
+                losses += [self._step(x, y)]
+            tally.batches, images = tally.batches + 1, images + len(y)
+            is_due = False
+            if len(losses) == per_read or tally.batches == len(self.feed):
+                is_due = self._read(losses, images)
+                losses, images = [], 0
+                bar.set_postfix_str(self._status(tally.loss / tally.batches), refresh=False)
+            tally.seconds += time.perf_counter() - started
+            bar.update()
+            if is_due:
+                self._check_weights()
+                self._save()
+
+    def _next(self, batches: Iterator[Sequence[Tensor]]) -> Sequence[Tensor]:
+        batch = next(batches, None)
+        if batch is None:
+            raise ValueError(f"fit: the data ended before its {len(self.feed)} batches")
+        return batch
+
+    def _step(self, x: Tensor, y: Tensor) -> Tensor:
+        state, values = self.state, []
+        losses = self._method_for(self._done + 1).losses(self.model, x, y)
+        while True:
+            with torch.autocast(self.device.type, self.half, enabled=self.half is not None):
+                loss = next(losses, None)
+            if loss is None:
+                break
+            state.optimizer.zero_grad()
+            state.scaler.scale(loss).backward()
+            state.scaler.step(state.optimizer)
+            state.scaler.update()
+            values.append(loss.detach().float())
+        share_buffers(self.model)
+        if state.scheduler:
+            state.scheduler.step()
+        if state.average:
+            state.average.update()
+        return values[0] if len(values) == 1 else torch.stack(values).mean()
+
+    def _share_of_eps(self, batch: int) -> float:
+        return batch / max(batch, self.eps_ramp * self.epochs * len(self.feed))
+
+    def _method_for(self, batch: int) -> Method:
+        share, attack = self._share_of_eps(batch), self.method.attack
+        if share < 1 and isinstance(attack, Adversary):
+            return self.method.against(attack.scaled(share))
+        return self.method
+
+    def _read(self, losses: list[Tensor], images: int) -> bool:
+        """Adds the ranks' batches to the tally. All agree on whether a checkpoint is due."""
+        tally, waited = self.state.tally, time.monotonic() - self._saved_at
+        is_due = self.folder is not None and waited >= self.checkpoint_seconds
+        loss, seen, due = summed(self.ranks, [float(sum(losses)), images, is_due])
+        if not math.isfinite(loss):
+            raise self._diverged(f"the loss is {loss}")
+        tally.loss += loss / self.ranks.count
+        tally.images += int(seen)
+        return bool(due)
+
+    def _check_weights(self) -> None:
+        if not self.state.is_finite():
+            raise self._diverged("the weights are not finite")
+
+    def _diverged(self, symptom: str) -> FloatingPointError:
+        kept = f". The last good checkpoint is {self.folder.path / LAST}" if self.folder else ""
+        return FloatingPointError(
+            f"fit: {symptom} by batch {self.state.tally.batches} of epoch {self._epoch}; "
+            f"check the data for NaN, or lower the learning rate{kept}"
+        )
+
+    def _close_epoch(self) -> None:
+        self._check_weights()
+        state, tally, attack = self.state, self.state.tally, self.method.attack
+        scores = self.validator(state.product) if self.validator else Scores()
+        share = self._share_of_eps(self._done)
+        record = Epoch(
+            epoch=self._epoch,
+            loss=tally.loss / tally.batches,
+            lr=float(state.optimizer.param_groups[0]["lr"]),
+            eps=share * attack.largest_eps if isinstance(attack, Adversary) else None,
+            images=tally.images,
+            seconds=tally.seconds,
+            data_seconds=tally.data_seconds,
+            validation_accuracy=scores.clean,
+            robust_accuracy=scores.robust,
+            one_step_accuracy=scores.one_step,
+            # Any model shows that gap in a wider ball than it has trained in.
+            catastrophic_overfitting=share == 1 and scores.shows_overfitting,
+            best=self._is_best(scores),
+        )
+        is_news = not (state.history and state.history[-1].catastrophic_overfitting)
+        state.history.append(record)
+        state.tally = Tally()
+        if record.best:
+            state.keep_as_best()
+        self._save(as_best=record.best)
+        if record.catastrophic_overfitting and is_news:
+            warnings.warn(
+                f"fit: catastrophic overfitting in epoch {record.epoch}: the model keeps "
+                f"{scores.one_step:.0%} under FGSM but {scores.robust:.0%} under PGD. Train "
+                "against an attack of more steps, or with a smaller eps",
+                CatastrophicOverfitting,
+                stacklevel=4,
+            )
+
+    def _is_best(self, scores: Scores) -> bool:
+        """By robust accuracy if there is an attack, and then by clean. A tie goes to the later."""
+        earlier = ((e.robust_accuracy or 0, e.validation_accuracy or 0) for e in self.state.history)
+        present = scores.robust or 0, scores.clean or 0
+        return scores.clean is not None and all(present >= other for other in earlier)
+
+    def _save(self, as_best: bool = False) -> None:
+        if self.folder:
+            self.folder.save(self.state, as_best=as_best)
+            self._saved_at = time.monotonic()
+
+    def _status(self, loss: float, closed: bool = False) -> str:
+        parts = [f"epoch {self._epoch - closed}/{self.epochs}", f"loss {loss:.3f}"]
+        for last in self.state.history[-1:]:
+            scores = {"clean": last.validation_accuracy, "robust": last.robust_accuracy}
+            parts += [f"{name} {value:.1%}" for name, value in scores.items() if value is not None]
+        return ", ".join(parts)

@@ -1,0 +1,1 @@
+"""Training methods: each takes a batch and does its updates."""

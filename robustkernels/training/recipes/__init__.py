@@ -1,0 +1,1 @@
+"""Whole experiments as plain settings, the papers' among them."""
