@@ -21,10 +21,13 @@ execute_process(
 # PyTorch ships pybind11's headers beside its own.
 include_directories(SYSTEM "${torch_dir}/include")
 
-# Every torch from 2.10 on loads the module: it uses only the stable ABI.
 file(GLOB bindings CONFIGURE_DEPENDS python/*.cpp)
 Python_add_library(_kernels MODULE WITH_SOABI ${bindings})
-target_compile_definitions(_kernels PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
+# Every torch from 2.10 on loads the module: it uses only the stable ABI. module.cpp includes no
+# torch, and torch 2.11's copy of pybind11 refuses this definition.
+list(FILTER bindings EXCLUDE REGEX "/module\\.cpp$")
+set_source_files_properties(${bindings} PROPERTIES
+                            COMPILE_DEFINITIONS TORCH_TARGET_VERSION=0x020a000000000000)
 target_compile_options(_kernels PRIVATE -Wall -Wextra)
 target_link_directories(_kernels PRIVATE "${torch_dir}/lib")
 target_link_libraries(_kernels PRIVATE torch_cpu ${CMAKE_DL_LIBS})

@@ -7,12 +7,10 @@
 #include <algorithm>
 #include <memory>
 
+#include "backends.h"
 #include "core/per_sample.h"
 
 namespace rk::binding {
-
-const Backend* cpu_backend = nullptr;
-const Backend* cuda_backend = nullptr;
 
 namespace {
 

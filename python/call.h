@@ -15,10 +15,6 @@ namespace rk::binding {
 
 using OptionalTensor = std::optional<Tensor>;
 
-// The backends that serve CPU and CUDA tensors. Python sets them through the native module.
-extern const Backend* cpu_backend;
-extern const Backend* cuda_backend;
-
 class Call final : Host {
  public:
   // Every other tensor must be on the device of `lead`, whose first dimension is the batch.

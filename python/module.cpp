@@ -2,7 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "call.h"
+#include "backends.h"
 
 namespace rk {
 namespace portable {
