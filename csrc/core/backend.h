@@ -6,6 +6,7 @@
 #include "ops/branch_average.h"
 #include "ops/deepfool_step.h"
 #include "ops/diversity.h"
+#include "ops/fab_step.h"
 #include "ops/feature_kl.h"
 #include "ops/jsma_step.h"
 #include "ops/penalty_step.h"
@@ -27,9 +28,9 @@ struct OpList {
   }
 };
 
-using AllOps =
-    OpList<BranchAverage, BranchAverageBackward, Diversity, ScaleRows, FeatureKl, FeatureKlBackward,
-           LinfStep, L2Step, AttackLoss, CarliniWagnerStep, EadStep, JsmaStep, DeepFoolStep>;
+using AllOps = OpList<BranchAverage, BranchAverageBackward, Diversity, ScaleRows, FeatureKl,
+                      FeatureKlBackward, LinfStep, L2Step, AttackLoss, CarliniWagnerStep, EadStep,
+                      JsmaStep, DeepFoolStep, FabStep>;
 
 // What a backend may ask of the framework during one call.
 class Host {

@@ -4,6 +4,7 @@ from robustkernels.reference.attack_loss import attack_loss
 from robustkernels.reference.branch_average import branch_average
 from robustkernels.reference.deepfool_step import deepfool_step_
 from robustkernels.reference.diversity import ensemble_diversity_loss, logdet_diversity
+from robustkernels.reference.fab_step import fab_step_
 from robustkernels.reference.feature_kl import feature_kl, information_bottleneck_loss
 from robustkernels.reference.jsma_step import jsma_step_
 from robustkernels.reference.penalty_step import carlini_wagner_step_, ead_step_
@@ -16,6 +17,7 @@ __all__ = [
     "deepfool_step_",
     "ead_step_",
     "ensemble_diversity_loss",
+    "fab_step_",
     "feature_kl",
     "information_bottleneck_loss",
     "jsma_step_",
