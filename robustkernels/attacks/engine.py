@@ -166,6 +166,22 @@ class Engine:
         self.sample_passes += len(x) * results[0].shape[1]
         return results
 
+    def raw_gradient(self, objective: Objective, x: Tensor, *per_sample: Tensor) -> Tensor | None:
+        """The own model's gradient with any NaN left in, or None if its output has no gradient."""
+
+        def run(rows: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
+            leaf = rows.detach().requires_grad_()
+            with torch.enable_grad():
+                logits = self._forward(self._own_model, leaf.clone())
+            if not logits.requires_grad:
+                return ()
+            seed = objective(logits.detach(), *others)[1]
+            (gradient,) = torch.autograd.grad(logits, leaf, seed, allow_unused=True)
+            return () if gradient is None else (gradient,)
+
+        self.sample_passes += len(x)
+        return next(iter(self._in_slices(run, x, *per_sample)), None)
+
     def is_deterministic(self, objective: Objective, x: Tensor, *per_sample: Tensor) -> bool:
         """Whether two passes agree exactly, and draw no random numbers."""
         if self._training:

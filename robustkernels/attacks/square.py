@@ -1,0 +1,210 @@
+"""Square: a random search that needs only the model's scores."""
+
+import bisect
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from robustkernels.attacks.borrowing import Model
+from robustkernels.attacks.engine import EngineOptions, Objective
+from robustkernels.attacks.keyed_noise import derived_seed
+from robustkernels.attacks.objectives import Loss, make_objective
+from robustkernels.attacks.problem import Bounds, Budget
+from robustkernels.attacks.search import Ball, Outcome, Search, open_search
+from robustkernels.attacks.working_set import WorkingSet
+
+# A window covers this share of the image at first, and half as much after each of these queries.
+_FIRST_SHARE = 0.8
+_HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
+_L2_TILES = 5  # Along the shorter side of the first perturbation.
+_TINY = 1e-12
+
+
+def square(
+    model: Model,
+    x: Tensor,
+    y: Tensor | None = None,
+    *,
+    eps: Budget,
+    norm: str = "linf",
+    queries: int = 5000,
+    loss: Loss | None = None,
+    targeted: bool = False,
+    bounds: Bounds = (0, 1),
+    mask: Tensor | None = None,
+    generator: torch.Generator | None = None,
+    options: EngineOptions | None = None,
+) -> Tensor:
+    """The Square attack (Andriushchenko et al., 2020). It takes no gradient of the model.
+
+    `loss` is "margin", or "ce" if `targeted`, unless given. Inputs [B, D] and [B, C, D] count as
+    images one pixel high. A sample that is not fooled comes back at its highest loss.
+    """
+    ball = Ball(eps, norm, bounds, mask)
+    with open_search("square", model, x, y, ball, targeted, generator, options, queries) as search:
+        if search is None:
+            return x.detach().clone()
+        search.problem.check_counts(0, queries=queries)
+        if loss == "kl":
+            raise ValueError('square: loss must be "margin", "ce", "dlr" or a function, not "kl"')
+        return search.result(run_square(search, queries, loss or ("ce" if targeted else "margin")))
+
+
+def run_square(search: Search, queries: int = 5000, loss: Loss = "margin") -> Tensor:
+    """Attacks the samples that stand, and returns each one's point of highest loss."""
+    objective = make_objective(search.engine, loss, search.targeted)
+    attempts = search.problem.clean.clone()
+    if len(samples := search.standing()):
+        start = patterned_start(search, samples, "square")
+        outcome = wander(search, samples, start, objective, range(queries), "square")
+        search.confirm(samples, outcome)
+        attempts[samples] = outcome.points
+    return attempts
+
+
+def patterned_start(search: Search, samples: Tensor, purpose: object) -> Tensor:
+    """Vertical stripes for Linf, and a grid of bumps for L2."""
+    channels, height, width = search.image_shape
+    if search.norm == "linf":
+        signs = search.noise(samples, purpose, channels * width).sign_()
+        pattern = signs.view(-1, channels, 1, width).expand(-1, -1, height, -1)
+        return search.displaced(samples, pattern.flatten(1))
+    side = max((min(height, width) if height > 1 else width) // _L2_TILES, 1)
+    tall = min(side, height)
+    rows, columns = height // tall, width // side
+    noise = search.noise(samples, purpose, (channels + 1) * rows * columns)
+    noise = noise.view(-1, channels + 1, rows, 1, columns, 1)
+    upright, lying = (_dipole(tall, side, turned).to(noise)[:, None] for turned in (False, True))
+    tiles = torch.where(noise[:, :1] > 0, upright, lying) * noise[:, 1:].sign()
+    pattern = noise.new_zeros(len(samples), channels, height, width)
+    top, left = (height - rows * tall) // 2, (width - columns * side) // 2
+    grid = tiles.flatten(4).flatten(2, 3)
+    pattern[..., top : top + rows * tall, left : left + columns * side] = grid
+    return search.displaced(samples, pattern.flatten(1))
+
+
+def wander(
+    search: Search,
+    samples: Tensor,
+    start: Tensor,
+    objective: Objective,
+    queries: Sequence[int],
+    purpose: object,
+) -> Outcome:
+    """One run from each row of `start`. `queries` are places in the schedule of window sizes."""
+    engine, outcome = search.engine, Outcome.at(start)
+    value, _, success = objective(engine.logits(start), search.labels[samples])
+    batch = search.working_set(samples, x_adv=start.clone(), value=value.nan_to_num(-math.inf))
+    moves = (_LinfMoves if search.norm == "linf" else _L2Moves)(search, batch)
+    for proposal in _proposals(search, queries, purpose):
+        batch.finish(success, *zip(outcome, (batch.x_adv, batch.value, success), strict=True))
+        if not batch.shrink():
+            return outcome
+        value, _, success = objective(engine.logits(moves.apply(proposal)), batch.labels)
+        accepted = (value > batch.value) | success
+        batch.value = torch.where(accepted, value, batch.value)
+        moves.keep(accepted)
+    batch.finish(batch.running, *zip(outcome, (batch.x_adv, batch.value, success), strict=True))
+    return outcome
+
+
+class _Proposal(NamedTuple):
+    """One for the whole batch, so that a window is a plain slice."""
+
+    window: tuple[slice, ...]
+    donor: tuple[slice, ...]  # For L2: the window that gives up its share of the budget.
+    signs: Tensor  # [C, 1, 1]
+    turned: bool
+
+
+def _proposals(search: Search, queries: Sequence[int], purpose: object) -> Iterator[_Proposal]:
+    channels, height, width = search.image_shape
+    generator = torch.Generator().manual_seed(derived_seed(search.seed, purpose))
+    draws = torch.rand(len(queries), 5 + channels, generator=generator, device="cpu")
+    all_signs = torch.where(draws[:, 5:, None, None] < 0.5, -1.0, 1.0).to(search.eps)
+    for query, (*places, turn), signs in zip(
+        queries, draws[:, :5].tolist(), all_signs, strict=True
+    ):
+        area = height * width * _FIRST_SHARE / 2 ** bisect.bisect_left(_HALVINGS, query)
+        side = round(math.sqrt(area) if height > 1 else area)
+        side = max(side, 1) if search.norm == "linf" else max(side, 3) | 1
+        spans = []
+        for place, room in zip(places, (height, width) * 2, strict=True):
+            first = int(place * (room - min(side, room) + 1))
+            spans.append(slice(first, first + side))
+        whole = slice(None), slice(None)
+        yield _Proposal((*whole, *spans[:2]), (*whole, *spans[2:]), signs, turn < 0.5)
+
+
+class _LinfMoves:
+    """Sets a window of each channel to one end of its range. Nothing outside it is touched."""
+
+    def __init__(self, search: Search, batch: WorkingSet) -> None:
+        self.batch, self.shape = batch, (-1, *search.image_shape)
+        ones = torch.ones_like(batch.clean)
+        batch.high = search.step(batch, batch.clean.clone(), ones, batch.eps).view(self.shape)
+        batch.low = search.step(batch, batch.clean.clone(), -ones, batch.eps).view(self.shape)
+
+    def apply(self, proposal: _Proposal) -> Tensor:
+        batch, window = self.batch, proposal.window
+        self.window = batch.x_adv.view(self.shape)[window]
+        self.before = self.window.clone()
+        self.window.copy_(torch.where(proposal.signs > 0, batch.high[window], batch.low[window]))
+        return batch.x_adv
+
+    def keep(self, accepted: Tensor) -> None:
+        self.window.copy_(torch.where(accepted.view(-1, 1, 1, 1), self.window, self.before))
+
+
+class _L2Moves:
+    """Moves the budget of one window, and whatever clipping has freed, into a bump in another."""
+
+    def __init__(self, search: Search, batch: WorkingSet) -> None:
+        self.search, self.batch, self.shape = search, batch, (-1, *search.image_shape)
+
+    def apply(self, proposal: _Proposal) -> Tensor:
+        batch = self.batch
+        rows = batch.x_adv - batch.clean
+        shift = rows.view(self.shape)
+        window, donor = shift[proposal.window], shift[proposal.donor]
+        unused = (batch.eps.square() - rows.norm(dim=1).square()).clamp_min(0) / shift.shape[1]
+        energy = _energy(window)
+        bump = window / (energy.sqrt() + _TINY)
+        bump += _dipole(*window.shape[2:], proposal.turned, rows.device) * proposal.signs
+        if batch.mask is not None:
+            bump *= batch.mask.view(self.shape)[proposal.window]
+        window.zero_()  # So that an overlap is not counted twice.
+        energy += _energy(donor) + unused.view(-1, 1, 1, 1)
+        donor.zero_()
+        window.copy_(bump * (energy.sqrt() / (_energy(bump).sqrt() + _TINY)))
+        scale = batch.eps[:, None] / (rows.norm(dim=1, keepdim=True) + _TINY)
+        self.candidate = self.search.problem.clip(rows.mul_(scale).add_(batch.clean))
+        return self.candidate
+
+    def keep(self, accepted: Tensor) -> None:
+        torch.where(accepted[:, None], self.candidate, self.batch.x_adv, out=self.batch.x_adv)
+
+
+def _energy(window: Tensor) -> Tensor:
+    return window.square().sum((2, 3), keepdim=True)
+
+
+@functools.lru_cache(maxsize=64)
+def _dipole(height: int, width: int, turned: bool, device: torch.device | str = "cpu") -> Tensor:
+    """A bump above a dip, or beside it if `turned`, of unit length."""
+    if turned:
+        return _dipole(width, height, False, device).T
+    halves = torch.cat([_bump(height // 2, width), -_bump(height - height // 2, width)])
+    return (halves / halves.norm()).to(device)
+
+
+def _bump(height: int, width: int) -> Tensor:
+    """Nested rectangles around the middle, of which the k-th adds 1 / k^2. It has unit length."""
+    rows, columns = ((torch.arange(size) - size // 2).abs() for size in (height, width))
+    layers = torch.arange(max(height, width) // 2 + 1, 0, -1, dtype=torch.float32)
+    bump = layers.pow(-2).cumsum(0).flip(0)[torch.maximum(rows[:, None], columns)]
+    return bump / bump.norm()
