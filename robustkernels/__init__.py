@@ -1,6 +1,7 @@
 """Fused kernels for adversarial training and evaluation in PyTorch."""
 
-from robustkernels import attacks, data, models, nn, reference, training
+from robustkernels import attacks, data, evaluation, models, nn, reference, training
+from robustkernels.evaluation import evaluate
 from robustkernels.native import __version__, build_info, instruction_sets, use_instruction_set
 from robustkernels.ops.attack_loss import attack_loss
 from robustkernels.ops.branch_average import branch_average
@@ -23,6 +24,8 @@ __all__ = [
     "deepfool_step_",
     "ead_step_",
     "ensemble_diversity_loss",
+    "evaluate",
+    "evaluation",
     "feature_kl",
     "fit",
     "information_bottleneck_loss",

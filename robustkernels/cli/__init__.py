@@ -5,9 +5,10 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from robustkernels.cli import demo, info
+from robustkernels.cli import attack, demo, evaluate, info
 from robustkernels.native import __version__
 
+_COMMANDS = {"demo": demo, "evaluate": evaluate, "attack": attack, "info": info}
 _INTERRUPTED = 130  # what shells report for Ctrl-C
 
 
@@ -22,14 +23,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for name, command in {"demo": demo, "info": info}.items():
+    for name, command in _COMMANDS.items():
         subparser = commands.add_parser(name, help=command.HELP, description=command.HELP)
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)
     arguments = parser.parse_args(argv)
     try:
         arguments.run(arguments)
-    except (OSError, ValueError, FloatingPointError) as error:
+    except (OSError, ValueError, FloatingPointError, ImportError) as error:
         print(f"{parser.prog}: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

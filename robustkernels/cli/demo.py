@@ -6,8 +6,9 @@ from pathlib import Path
 
 import torch
 
-from robustkernels.cli.table import print_table
+from robustkernels.cli import inputs
 from robustkernels.data import ImageSet, Splits, load_digits, load_mnist
+from robustkernels.evaluation.table import format_table
 from robustkernels.native import build_info
 from robustkernels.training.demo.comparison import PGD_STEPS, RECIPES, Trainer, compare_models
 from robustkernels.training.demo.speedup import time_kernels
@@ -26,17 +27,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--data", choices=list(RECIPES), default="digits", help="default: digits, with no download"
     )
     parser.add_argument("--data-dir", type=Path, metavar="DIR", help="the folder that holds MNIST")
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="default: cpu")
-    parser.add_argument("--seed", type=int, default=0, help="default: 0")
+    inputs.add_device_and_seed(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     started = time.perf_counter()
-    device, recipe = torch.device(arguments.device), RECIPES[arguments.data]
-    if device.type == "cuda" and not torch.cuda.is_available():
-        raise ValueError("--device cuda: torch finds no GPU")
-    if not 0 <= arguments.seed < 2**64:
-        raise ValueError(f"--seed must be from 0 to 2**64 - 1, got {arguments.seed}")
+    device, recipe = inputs.read_device(arguments), RECIPES[arguments.data]
     data = _load(arguments.data, arguments.data_dir)
     train, test = data.train.to(device), ImageSet(*data.test[: recipe.test_images]).to(device)
     print(f"Training on {len(train):,} images of {arguments.data}; {_hardware(device)}", flush=True)
@@ -46,7 +42,7 @@ def run(arguments: argparse.Namespace) -> None:
     rows = [
         [name, _TRAINING[name], f"{s.clean:.1%}", f"{s.robust:.1%}"] for name, s in scores.items()
     ]
-    print_table([["model", "training", "clean", f"PGD-{PGD_STEPS}"], *rows], "<<>>")
+    print(format_table([["model", "training", "clean", f"PGD-{PGD_STEPS}"], *rows], "<<>>"))
 
     print(
         "\nKernels against eager PyTorch, measured now (losses: forward and backward)", flush=True
@@ -55,7 +51,7 @@ def run(arguments: argparse.Namespace) -> None:
         [t.op, "x".join(map(str, t.shape)), _micro(t.plain), _micro(t.fused), f"{t.speedup:.1f}x"]
         for t in time_kernels(device)
     ]
-    print_table([["op", "shape", "PyTorch", "fused", "speed-up"], *rows], "<<>>>")
+    print(format_table([["op", "shape", "PyTorch", "fused", "speed-up"], *rows], "<<>>>"))
     print(f"\nDone in {time.perf_counter() - started:.0f} s")
 
 

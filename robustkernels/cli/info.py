@@ -2,7 +2,7 @@
 
 import argparse
 
-from robustkernels.cli.table import print_table
+from robustkernels.evaluation.table import format_table
 from robustkernels.native import build_info
 
 HELP = "Say which kernels were built, and which are in use."
@@ -13,4 +13,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    print_table(list(build_info().items()), "<<")
+    print(format_table(list(build_info().items()), "<<"))

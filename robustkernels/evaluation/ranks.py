@@ -36,7 +36,7 @@ class Ranks:
 
 @contextmanager
 def joined_ranks(share: bool) -> Iterator[Ranks]:
-    """All the ranks of the default process group, which is started if torchrun has left it to us."""
+    """The ranks of the default process group, which is started if torchrun has left it to us."""
     if not (share and distributed.is_available()):
         yield Ranks()
         return

@@ -1,0 +1,136 @@
+"""The arguments that name a model, data and a device, which several commands share."""
+
+import argparse
+import importlib
+import os
+import re
+import sys
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import Dataset, Subset
+
+from robustkernels.data import NAMES, ImageFolder, ImageSet, load_named, load_npz
+from robustkernels.models import load_checkpoint, load_weights
+
+
+def number(text: str) -> float:
+    """A decimal, or a fraction such as 8/255."""
+    try:
+        return float(Fraction(text))
+    except (ValueError, ZeroDivisionError, OverflowError):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number such as 0.3 or 8/255") from None
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _seed(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**64:
+        raise argparse.ArgumentTypeError(f"--seed must be from 0 to 2**64 - 1, got {text}")
+    return int(text)
+
+
+def add_device_and_seed(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="default: cpu")
+    parser.add_argument("--seed", type=_seed, default=0, help="default: 0")
+
+
+def add_model_and_data(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a checkpoint, or module:function that returns an nn.Module")
+    add("--weights", type=Path, metavar="FILE", help="safetensors weights for module:function")
+    add("--data", required=True, help=f"{', '.join(NAMES)}, an image folder, or an .npz of x and y")
+    add("--data-dir", type=Path, metavar="DIR", help="the folder that holds a named data set")
+    add("--split", choices=["train", "test"], help="of a named data set; default: test")
+    add("--grey", action="store_true", help="read an image folder as one channel, not RGB")
+    add("--size", type=count, help="resize the central square of an image folder's images to this")
+    add("--limit", type=count, metavar="N", help="only the first N images")
+    add(
+        "--bounds",
+        type=number,
+        nargs=2,
+        default=(0, 1),
+        metavar=("LOW", "HIGH"),
+        help="default: 0 1",
+    )
+    add("--batch-size", type=count, default=256, metavar="N", help="default: 256")
+    add("--quiet", action="store_true", help="show no progress bar")
+    add_device_and_seed(parser)
+
+
+def read_device(arguments: argparse.Namespace) -> torch.device:
+    if arguments.device == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise ValueError("--device cuda: torch finds no GPU")
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))  # Set by torchrun.
+
+
+def read_model_and_data(arguments: argparse.Namespace) -> tuple[nn.Module, Dataset[Any]]:
+    device, model, data = read_device(arguments), _read_model(arguments), _read_data(arguments)
+    if not len(data):
+        raise ValueError(f"{arguments.data} holds no images")
+    model.to(device).eval()
+    probe = torch.stack([data[0][0]] * 2)
+    try:
+        with torch.no_grad():
+            model(probe.to(device))
+    except RuntimeError as error:
+        raise ValueError(
+            f"the model fails on the images of {arguments.data}, which are {probe.dtype} of shape "
+            f"{list(probe.shape[1:])}: {error}"
+        ) from error
+    if arguments.limit is None or arguments.limit >= len(data):
+        return model, data
+    if isinstance(data, ImageSet):
+        return model, ImageSet(*data[: arguments.limit])
+    return model, Subset(data, range(arguments.limit))
+
+
+def check_outputs(*paths: Path | None) -> None:
+    """Before the work, not after it."""
+    for path in filter(None, paths):
+        if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+            raise ValueError(f"cannot write {path}: name a file in a folder that can be written to")
+
+
+def _read_model(arguments: argparse.Namespace) -> nn.Module:
+    named = re.fullmatch(r"([\w.]+):(\w+)", arguments.model)
+    if not named:
+        if arguments.weights:
+            raise ValueError("--weights is for module:function; a checkpoint holds its own")
+        return load_checkpoint(arguments.model).model
+    if os.getcwd() not in sys.path:  # As under `python -m`.
+        sys.path.insert(0, os.getcwd())
+    function = getattr(importlib.import_module(named[1]), named[2], None)
+    if not callable(function):
+        raise ValueError(f"the module {named[1]} has no function {named[2]}")
+    model = function()
+    if not isinstance(model, nn.Module):
+        raise ValueError(f"{arguments.model} returned a {type(model).__name__}, not an nn.Module")
+    return load_weights(model, arguments.weights) if arguments.weights else model
+
+
+def _read_data(arguments: argparse.Namespace) -> ImageSet | ImageFolder:
+    name, path = arguments.data, Path(arguments.data).expanduser()
+    is_folder = name not in NAMES and path.is_dir()
+    if (arguments.grey or arguments.size) and not is_folder:
+        raise ValueError("--grey and --size are for an image folder")
+    if name in NAMES:
+        if name != "digits" and arguments.data_dir is None:
+            raise ValueError(f"--data {name} needs --data-dir, the folder that holds its files")
+        return getattr(load_named(name, arguments.data_dir), arguments.split or "test")
+    if arguments.data_dir or arguments.split:
+        raise ValueError(f"--data-dir and --split are for a named data set: {', '.join(NAMES)}")
+    if is_folder:
+        return ImageFolder(path, grey=arguments.grey, size=arguments.size)
+    if path.suffix.lower() == ".npz":
+        return load_npz(path)
+    raise ValueError(f"--data {name} is not a folder, an .npz file or one of {', '.join(NAMES)}")

@@ -1,0 +1,91 @@
+"""Figures of a report. They need matplotlib, and open no window."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from robustkernels.data.files import Location
+from robustkernels.evaluation.report import Report
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+def check_can_plot(path: Location) -> None:
+    """Raises now what saving a figure to ``path`` would raise later."""
+    formats = _figure_class()().canvas.get_supported_filetypes()
+    if Path(path).suffix[1:].lower() not in formats:
+        raise ValueError(f"cannot draw {path}: its suffix must be one of {', '.join(formats)}")
+
+
+def _figure_class() -> "type[Figure]":
+    try:
+        from matplotlib.figure import Figure
+    except ImportError as error:
+        raise ImportError("plots need matplotlib: pip install 'robustkernels[plots]'") from error
+    return Figure
+
+
+def plot_curve(report: Report, path: Location | None = None) -> "Figure":
+    """Accuracy against the radius, with its 95% interval. Saves it too, if given a ``path``."""
+    curve = {0.0: report.clean_accuracy, **report.curve}
+    lows, highs = zip(*(report.interval(value) for value in curve.values()), strict=True)
+    figure = _figure_class()(figsize=(5.5, 3.8), layout="constrained")
+    axes = figure.subplots()
+    axes.plot(list(curve), list(curve.values()), marker="o", clip_on=False, label="accuracy")
+    axes.fill_between(list(curve), lows, highs, alpha=0.2, label="95% interval")
+    axes.set(xlabel=f"eps ({report.settings['norm']})", ylabel="robust accuracy", ylim=(0, 1))
+    axes.set_title(f"{report.protocol}, {len(report.samples):,} images")
+    axes.yaxis.set_major_formatter("{x:.0%}")
+    axes.grid(alpha=0.3)
+    axes.legend()
+    return _saved(figure, path)
+
+
+def plot_examples(report: Report, path: Location | None = None, *, count: int = 6) -> "Figure":
+    """The first ``count`` kept images that an attack fooled: clean, perturbation and adversarial.
+
+    Each perturbation is stretched to full contrast, with grey for no change.
+    """
+    images, adversarial, samples = report.images, report.adversarial, report.samples
+    if images is None or adversarial is None:
+        raise ValueError("plot_examples: the report has no images; evaluate with keep_examples")
+    if images.dim() != 4 or images.shape[1] not in (1, 3):
+        raise ValueError(f"plot_examples: needs images [n, 1 or 3, H, W], not {list(images.shape)}")
+    if count < 1:
+        raise ValueError(f"plot_examples: count must be at least 1, not {count}")
+    fooled = [i for i in range(len(images)) if samples.distance[i]][:count]
+    if not fooled:
+        raise ValueError(f"plot_examples: no attack fooled any of the {len(images)} images kept")
+    images, adversarial = images[fooled].float(), adversarial[fooled].float()
+    lower = min(0.0, float(images.min()), float(adversarial.min()))
+    upper = max(1.0, float(images.max()), float(adversarial.max()))
+    figure = _figure_class()(figsize=(6, 2.1 * len(fooled)), layout="constrained")
+    grid = figure.subplots(len(fooled), 3, squeeze=False)
+    for row, i, clean, attacked in zip(grid, fooled, images, adversarial, strict=True):
+        shift, size = attacked - clean, f"{report.settings['norm']} {samples.distance[i]:.3g}"
+        peak = float(shift.abs().max())
+        _show(row[0], clean, lower, upper, f"image {i}: class {samples.label[i]}")
+        _show(row[1], shift, -peak, peak, f"perturbation: {size}")
+        _show(
+            row[2],
+            attacked,
+            lower,
+            upper,
+            f"adversarial: class {samples.adversarial_prediction[i]}",
+        )
+    return _saved(figure, path)
+
+
+def _show(axes: Any, image: Tensor, lower: float, upper: float, title: str) -> None:
+    pixels = ((image - lower) / (upper - lower)).clamp(0, 1).expand(3, -1, -1).permute(1, 2, 0)
+    axes.imshow(pixels.numpy(), interpolation="nearest")
+    axes.set_title(title, fontsize=9)
+    axes.set_axis_off()
+
+
+def _saved(figure: "Figure", path: Location | None) -> "Figure":
+    if path is not None:
+        figure.savefig(path, dpi=150)
+    return figure
