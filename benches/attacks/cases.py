@@ -65,7 +65,9 @@ def load(case, folder, device, scale):
     model, x = build().to(device), torch.rand(count, 3, side, side).to(device)
     torch.optim.swa_utils.update_bn([x], model)
     with torch.no_grad():
-        return model.eval(), x, model(x).argmax(1)
+        last = [module for module in model.modules() if isinstance(module, nn.Linear)][-1]
+        last.bias -= model.eval()(x).mean(0)  # Or it predicts one class, whatever the input.
+        return model, x, model(x).argmax(1)
 
 
 def _every_step():
@@ -105,12 +107,14 @@ def _minimal_norm():
     for model, images, lr, skip in (
         ("mnist_conv_small_nat", 100, 0.1, ()),
         ("cifar10_resnet2b_adv", 64, 0.01, slow),
-        ("resnet32", 4, 0.01, slow),
+        ("resnet32", 2, 0.01, slow),
     ):
         search = {"steps": 100, "search_steps": 5}
         yield Case("minimal", "carlini_wagner", model, images, {**search, "c": 1.0, "lr": lr}, skip)
         settings = {**search, "c": 0.01, "lr": 0.01, "beta": 0.01}
         yield Case("minimal", "ead", model, images, settings, skip)
+        # From c = 0.01 the other libraries' first rounds move nothing, which makes them weaker.
+        yield Case("minimal_c10", "ead", model, images, settings | {"c": 10.0}, slow)
     for model, images, skip in (
         ("mnist_conv_small_nat", 100, ()),
         ("cifar10_resnet2b_adv", 256, slow),

@@ -4,6 +4,7 @@ From the repository's root: python -m benches.attacks.compare --help
 """
 
 import argparse
+import gc
 import itertools
 import json
 import math
@@ -52,6 +53,12 @@ def timed(attack, x, y):
     return time.perf_counter() - start, result.detach()
 
 
+def memory_of(attack, x, y):
+    """NumPy's arrays are not counted, which favours ART."""
+    gc.collect()  # Or another library's garbage could be freed meanwhile, and count as a saving.
+    return peak_bytes(partial(attack, x.clone(), y), x.device)
+
+
 @torch.no_grad()
 def strength(case, model, x, y, result):
     """How many images end up fooled, and the median norm over those that started out right."""
@@ -72,11 +79,7 @@ def measure(case, arguments, options):
     brief = build(shortened(case.settings))
     if arguments.memory:
         weights = sum(tensor.nbytes for tensor in model.state_dict().values())
-        # NumPy's arrays are not counted, which favours ART.
-        peaks = {
-            name: {"bytes": peak_bytes(partial(attack, x.clone(), y), x.device)}
-            for name, attack in brief.items()
-        }
+        peaks = {name: {"bytes": memory_of(attack, x, y)} for name, attack in brief.items()}
         return {**peaks, OURS: {**peaks[OURS], "weight_bytes": weights}}
     attacks, times, records = build(case.settings), {name: [] for name in brief}, {}
     for name in {OURS, *list(brief)[1:2]}:  # One peer warms the kernels that they all use.

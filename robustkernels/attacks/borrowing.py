@@ -36,23 +36,19 @@ def unwrap(model: Model) -> Model:
 
 @contextmanager
 def borrowed(model: Model, eval_mode: bool) -> Iterator[list[nn.Module]]:
-    """Freezes the weights and shields the buffers of `model`, and yields its modules."""
+    """Sets the mode and shields the buffers of `model`, and yields its modules.
+
+    Its weights are not frozen. Autograd skips their gradients anyway, and with a frozen weight
+    `matmul` takes a much slower path on a transposed input, as in `nn.MultiheadAttention`.
+    """
     owner = getattr(model, "__self__", model)  # A bound method belongs to its module.
     modules = list(owner.modules()) if isinstance(owner, nn.Module) else []
     modes = [module.training for module in modules]
-    weights = [
-        (weight, weight.requires_grad)
-        for module in modules
-        for weight in module._parameters.values()
-        if weight is not None and weight.is_leaf
-    ]
     buffers: list[tuple[nn.Module, str, Tensor]] = []
     try:
         if eval_mode and any(modes):
             with suppress(NotImplementedError):  # An exported program's mode is built in.
                 modules[0].eval()
-        for weight, _ in weights:
-            weight.requires_grad = False
         for module in modules:
             if isinstance(module, _BatchNorm) and not module.training:
                 continue
@@ -69,5 +65,3 @@ def borrowed(model: Model, eval_mode: bool) -> Iterator[list[nn.Module]]:
         for module, mode in zip(modules, modes, strict=True):
             if module.training != mode:
                 module.train(mode)
-        for weight, requires_grad in weights:
-            weight.requires_grad = requires_grad

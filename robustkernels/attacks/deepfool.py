@@ -77,6 +77,7 @@ def deepfool(
                 bounds=problem.bounds,
                 mask=batch.mask,
             )
+            del normals  # The largest tensor, which the next pass need not share memory with.
             if step == 0:
                 batch.lengths.zero_()  # A class that was not a candidate is infinitely far.
             batch.lengths.scatter_(1, rivals, lengths)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from robustkernels.attacks.borrowing import Model, borrowed, unwrap
-from robustkernels.attacks.fast_copy import make_fast_copy
+from robustkernels.attacks.fast_copy import FastCopy, is_worth_copying, make_fast_copy
 from robustkernels.attacks.outputs import are_probabilities, checked_scores, logits_behind
 from robustkernels.attacks.problem import Bounds, Problem
 from robustkernels.attacks.replay import Batched, Replay
@@ -22,10 +22,10 @@ from robustkernels.attacks.working_set import WorkingSet
 # From logits and per-sample tensors to: a value to ascend, its gradient, and success flags.
 Objective = Callable[..., tuple[Tensor, Tensor, Tensor]]
 
-# Making the fast copy costs about as much as a few samples' passes.
-_SAMPLE_PASSES_WORTH_A_COPY = 32
 # To stay in a CPU's cache, a batch runs in slices whose widest layer has this size per thread.
-_SLICE_BYTES = 1 << 20
+_SLICE_BYTES = 1 << 21
+# Each slice reads all the weights again, so its activations must be this many times their size.
+_OUTWEIGH = 4
 _GPU_POLL_INTERVAL = 8
 
 
@@ -89,19 +89,15 @@ class Engine:
             raise ValueError(f"{problem.name}: replay needs a CUDA device, but x is on {device}")
 
         self.fast_copy = None
-        pays = passes * len(problem.clean) >= _SAMPLE_PASSES_WORTH_A_COPY
-        if options.fast and pays and not training:
+        if options.fast and not training and is_worth_copying(model, passes * len(problem.clean)):
             examples = self._as_input(problem.clean[:2])
             self.fast_copy = make_fast_copy(model, examples, options.precision)
         if self.fast_copy:
             self._model = self.fast_copy.model
         # How many class gradients one vectorised backward pass may make.
         self._most_at_once = math.inf if self.fast_copy and not self._is_float16 else 0
-        if self.fast_copy and device.type == "cpu":
-            widest = max(self.fast_copy.activation_bytes, 1)
-            # Each slice reads all the weights again, so it must outweigh them.
-            budget = max(_SLICE_BYTES * torch.get_num_threads(), self.fast_copy.weight_bytes)
-            self._slice = max(budget // widest, 1)
+        if self.fast_copy and self.fast_copy.activation_bytes and device.type == "cpu":
+            self._slice = _slice_size(self.fast_copy)
             self._most_at_once = min(self._most_at_once, 2 * self._slice)
 
     @property
@@ -209,9 +205,14 @@ class Engine:
     def _in_slices(self, run: Batched, *tensors: Tensor) -> tuple[Tensor, ...]:
         if len(tensors[0]) <= self._slice:
             return run(*tensors)
-        slices = zip(*(tensor.split(self._slice) for tensor in tensors), strict=True)
-        results = [run(*rows) for rows in slices]
-        return tuple(torch.cat(parts) for parts in zip(*results, strict=True))
+        wholes: list[Tensor] = []
+        for start in range(0, len(tensors[0]), self._slice):
+            rows = slice(start, start + self._slice)
+            parts = run(*(tensor[rows] for tensor in tensors))
+            wholes = wholes or [part.new_empty(len(tensors[0]), *part.shape[1:]) for part in parts]
+            for whole, part in zip(wholes, parts, strict=True):
+                whole[rows] = part
+        return tuple(wholes)
 
     def _ascent(self, objective: Objective, x: Tensor, *per_sample: Tensor) -> tuple[Tensor, ...]:
         leaf, logits = self._record(x)
@@ -232,38 +233,51 @@ class Engine:
                 return gradients.contiguous(), *others
             except RuntimeError:  # Not every backward formula can be vectorised.
                 self._most_at_once = 0
-        try:
-            each = [backward(seed) for seed in seeds.unbind(1)]
-        except RuntimeError:  # A compiled function may allow only one backward pass.
-            each = [self._backward(*self._record(x), seed) for seed in seeds.unbind(1)]
-        return torch.stack(each, dim=1), *others
+        gradients = x.new_empty(*seeds.shape[:2], x.shape[1])
+        for k, seed in enumerate(seeds.unbind(1)):
+            try:
+                gradients[:, k] = backward(seed)
+            except RuntimeError:  # A compiled function may allow only one backward pass.
+                gradients[:, k] = self._backward(*self._record(x), seed)
+        return gradients, *others
 
     def _record(self, x: Tensor) -> tuple[Tensor, Tensor]:
         leaf = x.detach().requires_grad_()
         with torch.enable_grad(), self._autocast():
             logits = self._forward(self._model, leaf)
-        if not logits.requires_grad:
+        return leaf, logits
+
+    def _input_gradient(self, leaf: Tensor, logits: Tensor, seed: Tensor, keep: bool) -> Tensor:
+        gradient = None
+        if logits.requires_grad:
+            (gradient,) = torch.autograd.grad(logits, leaf, seed, keep, allow_unused=True)
+        if gradient is None:
             raise ValueError(
                 f"{self.problem.name}: the model's output has no gradient with respect to its "
                 "input. Look for torch.no_grad(), .detach() or NumPy in its forward pass"
             )
-        return leaf, logits
+        return gradient
+
+    def _scaled_gradient(
+        self, leaf: Tensor, logits: Tensor, seed: Tensor, scale: float | Tensor, keep: bool
+    ) -> Tensor:
+        factor = scale / seed.abs().amax(1, keepdim=True).clamp_min(1e-30)
+        return self._input_gradient(leaf, logits, seed * factor, keep) / factor
 
     def _backward(self, leaf: Tensor, logits: Tensor, seed: Tensor, keep: bool = False) -> Tensor:
         if not self._is_float16:
-            (gradient,) = torch.autograd.grad(logits, leaf, seed, retain_graph=keep)
-            return gradient.nan_to_num_(0).contiguous()
+            return self._input_gradient(leaf, logits, seed, keep).contiguous().nan_to_num_(0)
         # float16 loses small gradients, so each seed is made as large as the model can take.
         if self._loss_scale is None:
             self._loss_scale = self._largest_safe_scale(leaf, seed)
-        gradient = _scaled_backward(leaf, logits, seed, self._loss_scale, keep)
+        gradient = self._scaled_gradient(leaf, logits, seed, self._loss_scale, keep)
         overflowed = ~gradient.isfinite().all() & (self._loss_scale > 2.0**-4)
         self._loss_scale *= torch.where(overflowed, 0.5, 1.0)
         return gradient.nan_to_num_(0).contiguous()
 
     def _largest_safe_scale(self, x: Tensor, seed: Tensor) -> Tensor:
         for exponent in range(15, -10, -4):
-            if _scaled_backward(*self._record(x), seed, 2.0**exponent, False).isfinite().all():
+            if self._scaled_gradient(*self._record(x), seed, 2.0**exponent, False).isfinite().all():
                 return seed.new_tensor(2.0 ** (exponent - 2))  # Later steps may be steeper.
         return seed.new_tensor(1.0)  # The size of the seed is not what makes it non-finite.
 
@@ -295,7 +309,7 @@ class Engine:
     def _autocast(self) -> AbstractContextManager[Any]:
         if self.options.precision is None:
             return nullcontext()
-        return torch.autocast(self._device.type, self.options.precision, cache_enabled=False)
+        return torch.autocast(self._device.type, self.options.precision)
 
     def _autocast_type(self) -> torch.dtype | None:
         kind = self._device.type
@@ -303,11 +317,20 @@ class Engine:
         return self.options.precision or ambient
 
 
-def _scaled_backward(
-    leaf: Tensor, logits: Tensor, seed: Tensor, scale: float | Tensor, keep: bool
-) -> Tensor:
-    factor = scale / seed.abs().amax(1, keepdim=True).clamp_min(1e-30)
-    return torch.autograd.grad(logits, leaf, seed * factor, retain_graph=keep)[0] / factor
+def _slice_size(copy: FastCopy) -> int:
+    in_cache = _SLICE_BYTES * max(torch.get_num_threads(), 2) // max(copy.activation_bytes)
+    return max(in_cache, _OUTWEIGH * copy.weight_bytes // sum(copy.activation_bytes), 1)
+
+
+@contextmanager
+def _no_autocast_cache() -> Iterator[None]:
+    """A weight that was cast without grad mode must not be left for the caller's training step."""
+    was_enabled = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(was_enabled)
 
 
 @contextmanager
@@ -332,6 +355,6 @@ def open_engine(
         problem = Problem(name, x, y, bounds, mask)
         model = unwrap(model)
         on_device = torch.cuda.device(x.device) if x.is_cuda else nullcontext()
-        with on_device, borrowed(model, options.eval_mode) as modules:
+        with on_device, _no_autocast_cache(), borrowed(model, options.eval_mode) as modules:
             training = not options.eval_mode and any(module.training for module in modules)
             yield Engine(model, problem, options, passes, training)

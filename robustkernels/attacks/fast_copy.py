@@ -42,8 +42,16 @@ class FastCopy:
     model: nn.Module
     folded: int  # BatchNorm layers that are gone.
     channels_last: bool
-    activation_bytes: int  # Of the widest layer, for one sample.
-    weight_bytes: int  # Of the largest layer.
+    activation_bytes: list[int]  # Of each convolution and linear layer, for one sample.
+    weight_bytes: int
+
+
+def is_worth_copying(model: Model, sample_passes: int) -> bool:
+    """A copy costs three samples' forward passes, and without BatchNorm it may gain little."""
+    if not isinstance(model, nn.Module):
+        return False
+    has_norm = any(type(module) in _NORMS for module in model.modules())
+    return sample_passes >= (32 if has_norm else 256)
 
 
 def make_fast_copy(model: Model, x: Tensor, precision: torch.dtype | None) -> FastCopy | None:
@@ -63,9 +71,8 @@ def make_fast_copy(model: Model, x: Tensor, precision: torch.dtype | None) -> Fa
                 folded = _rewrite(copy, trace, channels_last)
                 if _agrees(copy, x, expected):
                     _tune_layers(copy, precision)
-                    return FastCopy(
-                        copy, folded, channels_last, trace.activation_bytes, trace.weight_bytes
-                    )
+                    weight_bytes = sum(weight.nbytes for weight in copy.parameters())
+                    return FastCopy(copy, folded, channels_last, trace.output_bytes, weight_bytes)
                 copy = _copy_tree(model, {})
     except Exception:  # If the model itself is at fault, it raises again when it is used as it is.
         return None
@@ -108,7 +115,7 @@ class _Trace(TorchFunctionMode):
         self.weight_of: dict[int, tuple[Tensor, Tensor]] = {}  # Holding an output keeps its id.
         self.input_of: dict[int, Tensor] = {}  # By the id of the running mean.
         self.reads_values = False
-        self.activation_bytes = self.weight_bytes = 0
+        self.output_bytes: list[int] = []
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -121,8 +128,7 @@ class _Trace(TorchFunctionMode):
         for tensor in _tensors_in((*args, *kwargs.values())):
             self.uses[id(tensor)] += 1
         if (func in _CONVOLUTIONS or func is functional.linear) and len(args) > 1:
-            self.activation_bytes = max(self.activation_bytes, result.nbytes)
-            self.weight_bytes = max(self.weight_bytes, args[1].nbytes)
+            self.output_bytes.append(result.nbytes)
             if result.dim() == args[1].dim():  # Otherwise BatchNorm scales another dimension.
                 self.weight_of[id(result)] = args[1], result
                 self.uses[id(result)] = 0
@@ -193,7 +199,7 @@ def _agrees(copy: nn.Module, x: Tensor, expected: Tensor) -> bool:
 def _tune_layers(copy: nn.Module, precision: torch.dtype | None) -> None:
     for layer in copy.modules():
         if precision and type(layer) in _LAYERS and layer.weight.dtype == torch.float32:
-            # Autocast would cast frozen weights again on every pass.
-            layer._parameters["weight"] = cast(Any, layer.weight).to(precision)
+            # Otherwise autocast would cast it on every pass. `borrowed` says why it is not frozen.
+            layer._parameters["weight"] = cast(Any, layer.weight).to(precision).requires_grad_()
         elif is_thin(layer):
             vars(layer)["forward"] = Stem(layer)

@@ -190,14 +190,14 @@ class _Ascender:
             result: Tensor = batch.x_adv
             return result
 
-        best, best_value = clean.clone(), torch.full_like(self.eps, -torch.inf)
+        best, best_value = clean, torch.full_like(self.eps, -torch.inf)
         fooled = torch.zeros_like(self.eps, dtype=torch.bool)
         for _ in range(plan.restarts):
             batch = self._start()
             batch.finish(fooled)
             if not batch.shrink(now=True):
                 break
-            found, value, success = clean.clone(), best_value.clone(), torch.zeros_like(fooled)
+            found, value, success = best.clone(), best_value.clone(), torch.zeros_like(fooled)
             self._run_once(batch, found, value, success)
             best = torch.where((success | (value > best_value))[:, None], found, best)
             best_value, fooled = torch.maximum(best_value, value), fooled | success

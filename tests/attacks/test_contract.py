@@ -249,3 +249,12 @@ def test_nan_gradients_do_not_reach_the_result(name):
     x[:, 0] = 0
     y = model(x).argmax(1)
     assert_valid(name, model, ALL[name](model, x, y), x, y)
+
+
+def test_training_under_the_same_autocast_still_gets_its_gradients():
+    model = conv_net()
+    x, _ = batch_for(model, 4, 3, 6, 6)
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = model(attacks.fgsm(model, x, eps=EPS)).sum()
+    loss.backward()
+    assert all(weight.grad is not None for weight in model.parameters())

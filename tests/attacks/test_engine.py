@@ -23,7 +23,7 @@ from tests.attacks.kit import (
 
 
 def opened(model, x, **options):
-    settings = {"bounds": None, "mask": None, "options": Options(**options), "passes": 100}
+    settings = {"bounds": None, "mask": None, "options": Options(**options), "passes": 1000}
     return open_engine("test", model, x, None, **settings)
 
 
@@ -169,7 +169,7 @@ def test_other_kinds_of_model_are_attacked_as_strongly(form):
 
 
 def test_slices_give_the_same_gradients(monkeypatch):
-    monkeypatch.setattr(engine_module, "_SLICE_BYTES", 1)
+    monkeypatch.setattr(engine_module, "_slice_size", lambda _: 4)
     sizes = []
     model = randomised(Wired(lambda m, x: sizes.append(len(x)) or m.norm(m.conv(x))))
     checked_copy(model, torch.rand(11, 3, 6, 6))

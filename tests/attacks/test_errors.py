@@ -25,6 +25,11 @@ X, Y = torch.linspace(0, 1, 36).view(3, 12), torch.arange(3)
         ({"model": lambda x: x[:, :1]}, ValueError, "at least 2 classes"),
         ({"model": lambda x: x[:, :2]}, ValueError, "has 2 classes"),
         ({"model": lambda x: x.detach()}, ValueError, "no gradient"),
+        (
+            {"model": lambda x: x.detach() * torch.ones(12, requires_grad=True)},
+            ValueError,
+            "no gradient",
+        ),
         ({"options": Options(replay=True)}, ValueError, "CUDA"),
     ],
 )
