@@ -31,6 +31,8 @@ def as_deployed(model: nn.Module, example: Tensor) -> tuple[nn.Module, Tensor]:
     """Copies of both on the CPU in float32, the model in eval mode."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"export: the model must be an nn.Module, got {type(model).__name__}")
+    if isinstance(model, nn.parallel.DistributedDataParallel) or hasattr(model, "_orig_mod"):
+        raise TypeError("export: pass the model itself, not its DDP or torch.compile wrapper")
     if not isinstance(example, Tensor) or not example.is_floating_point():
         raise TypeError("export: example must be a tensor of floating-point images")
     if example.ndim < 2 or not len(example):
@@ -57,7 +59,8 @@ def to_onnx(model: nn.Module, example: Tensor) -> bytes:
     # torch.export would take a batch size of 1 for a constant.
     inputs, shapes = (_batch_of(2, example),), ({0: torch.export.Dim("batch")},)
     try:
-        program = torch.export.export(model, inputs, dynamic_shapes=shapes)
+        # The sequence gives any forward, also one of *args, the single argument of `shapes`.
+        program = torch.export.export(nn.Sequential(model), inputs, dynamic_shapes=shapes)
         ours = {torch.ops.robustkernels.branch_average.default: _plain_branch_average}
         exported = torch.onnx.export(
             program.run_decompositions(ours),

@@ -23,8 +23,8 @@ class Then(nn.Module):
         super().__init__()
         self.linear, self.function = linear(), function
 
-    def forward(self, x):
-        return self.function(self.linear(x))
+    def forward(self, *args):
+        return self.function(self.linear(*args))
 
 
 def run(path, x):
@@ -80,6 +80,11 @@ def test_a_file_that_disagrees_with_the_model_is_not_written(tmp_path):
 def test_what_cannot_be_exported_is_named(tmp_path, model, example, message):
     with pytest.raises(ValueError, match=message):
         export_onnx(model, example, tmp_path / "model.onnx")
+
+
+def test_a_compiled_wrapper_is_refused(tmp_path):
+    with pytest.raises(TypeError, match="pass the model itself"):
+        export_onnx(torch.compile(linear(), backend="eager"), X, tmp_path / "model.onnx")
 
 
 def test_a_missing_package_is_named(tmp_path, monkeypatch):
