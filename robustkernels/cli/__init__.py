@@ -5,10 +5,10 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from robustkernels.cli import attack, demo, evaluate, info
+from robustkernels.cli import attack, demo, evaluate, export, info
 from robustkernels.native import __version__
 
-_COMMANDS = {"demo": demo, "evaluate": evaluate, "attack": attack, "info": info}
+_COMMANDS = {"demo": demo, "evaluate": evaluate, "attack": attack, "export": export, "info": info}
 _INTERRUPTED = 130  # what shells report for Ctrl-C
 
 

@@ -42,12 +42,18 @@ def add_device_and_seed(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=_seed, default=0, help="default: 0")
 
 
-def add_model_and_data(parser: argparse.ArgumentParser) -> None:
+def add_model(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a checkpoint, or module:function that returns an nn.Module")
     add("--weights", type=Path, metavar="FILE", help="safetensors weights for module:function")
+
+
+def add_model_and_data(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
+    add = parser.add_argument
     add("--data", required=True, help=f"{', '.join(NAMES)}, an image folder, or an .npz of x and y")
     add("--data-dir", type=Path, metavar="DIR", help="the folder that holds a named data set")
+    add("--download", action="store_true", help="fetch a named data set that is not in --data-dir")
     add("--split", choices=["train", "test"], help="of a named data set; default: test")
     add("--grey", action="store_true", help="read an image folder as one channel, not RGB")
     add("--size", type=count, help="resize the central square of an image folder's images to this")
@@ -74,7 +80,7 @@ def read_device(arguments: argparse.Namespace) -> torch.device:
 
 
 def read_model_and_data(arguments: argparse.Namespace) -> tuple[nn.Module, Dataset[Any]]:
-    device, model, data = read_device(arguments), _read_model(arguments), _read_data(arguments)
+    device, model, data = read_device(arguments), read_model(arguments), _read_data(arguments)
     if not len(data):
         raise ValueError(f"{arguments.data} holds no images")
     model.to(device).eval()
@@ -101,7 +107,7 @@ def check_outputs(*paths: Path | None) -> None:
             raise ValueError(f"cannot write {path}: name a file in a folder that can be written to")
 
 
-def _read_model(arguments: argparse.Namespace) -> nn.Module:
+def read_model(arguments: argparse.Namespace) -> nn.Module:
     named = re.fullmatch(r"([\w.]+):(\w+)", arguments.model)
     if not named:
         if arguments.weights:
@@ -126,9 +132,13 @@ def _read_data(arguments: argparse.Namespace) -> ImageSet | ImageFolder:
     if name in NAMES:
         if name != "digits" and arguments.data_dir is None:
             raise ValueError(f"--data {name} needs --data-dir, the folder that holds its files")
-        return getattr(load_named(name, arguments.data_dir), arguments.split or "test")
-    if arguments.data_dir or arguments.split:
-        raise ValueError(f"--data-dir and --split are for a named data set: {', '.join(NAMES)}")
+        download, progress = bool(arguments.download), not arguments.quiet
+        splits = load_named(name, arguments.data_dir, download=download, progress=progress)
+        return getattr(splits, arguments.split or "test")
+    if arguments.data_dir or arguments.split or arguments.download:
+        raise ValueError(
+            f"--download, --data-dir and --split are for a named data set: {', '.join(NAMES)}"
+        )
     if is_folder:
         return ImageFolder(path, grey=arguments.grey, size=arguments.size)
     if path.suffix.lower() == ".npz":

@@ -5,6 +5,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
+from robustkernels import cli, models
 from robustkernels.data import load_named, named
 from tests.data.test_cifar import FINE, pack, write_cifar100
 from tests.data.test_mnist import IMAGES, write_mnist
@@ -93,6 +94,15 @@ def test_a_second_try_fetches_only_the_rest(server, tmp_path):
     server.files[last], server.requests = content, []
     assert len(load_named("mnist", tmp_path, download=True).test) == 2
     assert server.requests == [last]
+
+
+def test_the_command_line_downloads_when_told_to(server, tmp_path, capsys):
+    models.save_checkpoint(models.SmallCNN(), model := tmp_path / "model.safetensors")
+    words = ["evaluate", str(model), "--eps", "0.3", "--data", "mnist", "--data-dir", str(tmp_path)]
+    assert cli.main(words) == 1 and "--download" in capsys.readouterr().err
+    assert server.requests == []
+    assert cli.main([*words, "--download"]) == 0
+    assert len(server.requests) == 4
 
 
 def test_addresses_and_checksums_are_torchvisions():

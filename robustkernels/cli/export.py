@@ -1,0 +1,73 @@
+"""`robustkernels export`."""
+
+import argparse
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from robustkernels.cli import inputs
+from robustkernels.evaluation.table import format_table
+from robustkernels.models import export_onnx, measure_costs
+from robustkernels.models.architecture import image_shape_of, plain_backbone
+from robustkernels.models.costs import ensemble_like
+
+HELP = "Write a model as ONNX, check it with onnxruntime, and report what it costs to run."
+
+_EXAMPLES = 4
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    inputs.add_model(parser)
+    add = parser.add_argument
+    add("--output", type=Path, required=True, metavar="ONNX", help="the file to write")
+    add(
+        "--image-shape",
+        type=inputs.count,
+        nargs=3,
+        metavar=("C", "H", "W"),
+        help="default: the shape that the model was built for",
+    )
+    add("--backbone", metavar="MODEL", help="the plain network to compare with, if not one of ours")
+    add("--threads", type=inputs.count, default=1, metavar="N", help="for the timing; default: 1")
+    add("--no-costs", action="store_true", help="only write and check the file")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    inputs.check_outputs(arguments.output)
+    for source in filter(None, (arguments.model, arguments.weights, arguments.backbone)):
+        if Path(source).expanduser().resolve() == arguments.output.resolve():
+            raise ValueError(f"--output would overwrite {source}")
+    model, backbone = inputs.read_model(arguments), None
+    if arguments.backbone:
+        backbone = inputs.read_model(argparse.Namespace(model=arguments.backbone, weights=None))
+    shape = arguments.image_shape or image_shape_of(model)
+    if shape is None:
+        raise ValueError(f"{arguments.model} does not say what it takes: pass --image-shape C H W")
+    example = torch.rand(_EXAMPLES, *shape, generator=torch.Generator().manual_seed(0))
+    difference = export_onnx(model, example, arguments.output)
+    print(f"Wrote {arguments.output}, for any number of {'x'.join(map(str, shape))} images.")
+    print(f"onnxruntime's logits are within {difference:.1e} of PyTorch's.", flush=True)
+    if not arguments.no_costs:
+        backbone = plain_backbone(model) if backbone is None else backbone
+        print(f"\n{_cost_report(model, backbone, example, arguments.threads)}")
+
+
+def _cost_report(
+    model: nn.Module, backbone: nn.Module | None, example: Tensor, threads: int
+) -> str:
+    models = {"this model": model}
+    notes = [
+        f"For one image. Latency is onnxruntime's median on this CPU, with --threads {threads}."
+    ]
+    if backbone is None:
+        notes.append("To compare with the plain network, pass it as --backbone module:function.")
+    elif backbone is model:
+        models["ensemble of 3"] = ensemble_like(model)
+    else:
+        models |= {"plain backbone": backbone, "ensemble of 3": ensemble_like(backbone)}
+    rows = [["", "parameters", "multiply-adds", "file kB", "latency ms"]]
+    for name, cost in measure_costs(models, example, threads=threads).items():
+        counts = cost.parameters, cost.multiply_adds, round(cost.file_bytes / 1000)
+        rows.append([name, *(f"{count:,}" for count in counts), f"{1000 * cost.latency:.3f}"])
+    return "\n".join([format_table(rows, "<>>>>"), "", *notes])
