@@ -24,7 +24,7 @@ def test_import_is_light_and_the_environment_picks_the_instruction_set():
 import sys, torch
 before = set(sys.modules)
 import robustkernels as rk
-heavy = {"sklearn", "scipy", "matplotlib", "PIL", "torchvision", "sympy", "torch._dynamo"}
+heavy = {"sklearn", "scipy", "matplotlib", "PIL", "torchvision", "sympy", "triton", "torch._dynamo"}
 print(rk.build_info()["cpu kernels in use"], heavy & (set(sys.modules) - before))
 """
     assert python(program, ROBUSTKERNELS_ISA="portable").stdout == "portable set()\n"

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.flop_counter import FlopCounterMode
 
 from robustkernels.models.ensemble import Ensemble
 from robustkernels.models.export import as_deployed, to_onnx
@@ -58,6 +57,8 @@ def ensemble_like(backbone: nn.Module, members: int = 3) -> Ensemble:
 
 
 def _multiply_adds(model: nn.Module, image: Tensor) -> int:
+    from torch.utils.flop_counter import FlopCounterMode  # It imports Triton.
+
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
         model(image.clone())
     return counter.get_total_flops() // 2
