@@ -28,6 +28,14 @@ def autocast_type(precision: Precision, device: torch.device) -> torch.dtype | N
     return None if precision == torch.float32 else precision
 
 
+def reuse_freed_memory() -> None:
+    """Saves a CPU run the page faults of getting its activations from the system again each pass.
+
+    glibc keeps freed blocks up to the size of the largest that it has seen freed, at most 32 MiB.
+    """
+    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
+
+
 def accelerated(
     method: Method, device: torch.device, half: torch.dtype | None, compile: bool, replay: bool
 ) -> Method:

@@ -21,6 +21,7 @@ from robustkernels.training.loop.acceleration import (
     accelerated,
     autocast_type,
     in_channels_last,
+    reuse_freed_memory,
 )
 from robustkernels.training.loop.feed import Feed
 from robustkernels.training.loop.folder import RunFolder
@@ -109,6 +110,7 @@ def fit(
         raise ValueError("fit: resume needs out, the folder of the run")
     network, device = bare(model), device_of(model)
     half = autocast_type(precision, device)
+    reuse_freed_memory()
     source, held_out = hold_out(data, validation, device)
 
     with ExitStack() as stack:

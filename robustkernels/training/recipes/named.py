@@ -16,11 +16,12 @@ _GREY: dict[str, Settings] = {
     "mnist": dict(_SMALL, eps=0.3, epochs=12, lr=3e-3),
     "fashion-mnist": dict(_SMALL, eps=0.1, epochs=12, lr=3e-3),
 }
+_CIFAR100 = ("cifar100", "cifar100-coarse")
 
 
 def _augmentation(data: str, grey_shift: int = 0) -> Settings:
     """None for the user's own images, whose meaning a flip or a shift might change."""
-    if data.startswith("cifar"):
+    if data == "cifar10" or data in _CIFAR100:
         return dict(shift=4, flip=True)
     if data in ("mnist", "fashion-mnist") and grey_shift:
         return dict(shift=grey_shift, flip=data == "fashion-mnist")
@@ -65,7 +66,7 @@ def _wei_adversarial(data: str) -> Settings:
 def _dong(data: str) -> Settings:
     if data in _GREY:
         return dict(method="ib", model="small-cnn", beta=1e-3, epochs=60, schedule="constant")
-    stages = _stages(100, 10, 5) if data.startswith("cifar100") else _stages(120, 5, 5)
+    stages = _stages(100, 10, 5) if data in _CIFAR100 else _stages(120, 5, 5)
     return dict(method="ib", model="resnet18", beta=1e-5, **_SGD, **stages, **_augmentation(data))
 
 
