@@ -5,10 +5,17 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from robustkernels.cli import attack, demo, evaluate, export, info
+from robustkernels.cli import attack, demo, evaluate, export, info, train
 from robustkernels.native import __version__
 
-_COMMANDS = {"demo": demo, "evaluate": evaluate, "attack": attack, "export": export, "info": info}
+_COMMANDS = {
+    "demo": demo,
+    "train": train,
+    "evaluate": evaluate,
+    "attack": attack,
+    "export": export,
+    "info": info,
+}
 _INTERRUPTED = 130  # what shells report for Ctrl-C
 
 

@@ -31,7 +31,7 @@ def count(text: str) -> int:
     return int(text)
 
 
-def _seed(text: str) -> int:
+def seed(text: str) -> int:
     if not text.isdecimal() or int(text) >= 2**64:
         raise argparse.ArgumentTypeError(f"--seed must be from 0 to 2**64 - 1, got {text}")
     return int(text)
@@ -39,7 +39,7 @@ def _seed(text: str) -> int:
 
 def add_device_and_seed(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="default: cpu")
-    parser.add_argument("--seed", type=_seed, default=0, help="default: 0")
+    parser.add_argument("--seed", type=seed, default=0, help="default: 0")
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
@@ -80,24 +80,27 @@ def read_device(arguments: argparse.Namespace) -> torch.device:
 
 
 def read_model_and_data(arguments: argparse.Namespace) -> tuple[nn.Module, Dataset[Any]]:
-    device, model, data = read_device(arguments), read_model(arguments), _read_data(arguments)
+    device, model, data = read_device(arguments), read_model(arguments), read_data(arguments)
     if not len(data):
         raise ValueError(f"{arguments.data} holds no images")
     model.to(device).eval()
-    probe = torch.stack([data[0][0]] * 2)
-    try:
-        with torch.no_grad():
-            model(probe.to(device))
-    except RuntimeError as error:
-        raise ValueError(
-            f"the model fails on the images of {arguments.data}, which are {probe.dtype} of shape "
-            f"{list(probe.shape[1:])}: {error}"
-        ) from error
+    check_fits(model, data[0][0].to(device), arguments.data)
     if arguments.limit is None or arguments.limit >= len(data):
         return model, data
     if isinstance(data, ImageSet):
         return model, ImageSet(*data[: arguments.limit])
     return model, Subset(data, range(arguments.limit))
+
+
+def check_fits(model: nn.Module, image: torch.Tensor, data: str) -> None:
+    try:
+        with torch.no_grad():
+            model(torch.stack([image] * 2))
+    except RuntimeError as error:
+        raise ValueError(
+            f"the model fails on the images of {data}, which are {image.dtype} of shape "
+            f"{list(image.shape)}: {error}"
+        ) from error
 
 
 def check_outputs(*paths: Path | None) -> None:
@@ -108,11 +111,19 @@ def check_outputs(*paths: Path | None) -> None:
 
 
 def read_model(arguments: argparse.Namespace) -> nn.Module:
-    named = re.fullmatch(r"([\w.]+):(\w+)", arguments.model)
+    model = own_model(arguments.model)
+    if model is not None:
+        return load_weights(model, arguments.weights) if arguments.weights else model
+    if arguments.weights:
+        raise ValueError("--weights is for module:function; a checkpoint holds its own")
+    return load_checkpoint(arguments.model).model
+
+
+def own_model(text: str) -> nn.Module | None:
+    """What ``module:function`` returns, or None if the text has another form."""
+    named = re.fullmatch(r"([\w.]+):(\w+)", text)
     if not named:
-        if arguments.weights:
-            raise ValueError("--weights is for module:function; a checkpoint holds its own")
-        return load_checkpoint(arguments.model).model
+        return None
     if os.getcwd() not in sys.path:  # As under `python -m`.
         sys.path.insert(0, os.getcwd())
     function = getattr(importlib.import_module(named[1]), named[2], None)
@@ -120,11 +131,11 @@ def read_model(arguments: argparse.Namespace) -> nn.Module:
         raise ValueError(f"the module {named[1]} has no function {named[2]}")
     model = function()
     if not isinstance(model, nn.Module):
-        raise ValueError(f"{arguments.model} returned a {type(model).__name__}, not an nn.Module")
-    return load_weights(model, arguments.weights) if arguments.weights else model
+        raise ValueError(f"{text} returned a {type(model).__name__}, not an nn.Module")
+    return model
 
 
-def _read_data(arguments: argparse.Namespace) -> ImageSet | ImageFolder:
+def read_data(arguments: argparse.Namespace) -> ImageSet | ImageFolder:
     name, path = arguments.data, Path(arguments.data).expanduser()
     is_folder = name not in NAMES and path.is_dir()
     if (arguments.grey or arguments.size) and not is_folder:

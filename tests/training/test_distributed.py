@@ -54,3 +54,4 @@ def test_two_ranks_train_as_one(tmp_path):
     for rank in (first, second):
         assert "holds a run already" in rank.said and "DistributedSampler" in rank.said
         assert "nan on one rank: fit: the loss is nan by batch 1" in rank.said
+    assert "The model is in" in first.said and "The model is in" not in second.said

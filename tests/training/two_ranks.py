@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import robustkernels as rk
+from robustkernels.cli import main
 from tests.training.kit import METHODS, make_resnet
 
 rank, folder = int(sys.argv[1]), Path(sys.argv[2])
@@ -96,5 +97,12 @@ for name, options in {
     except Exception as error:
         print(f"{name}: {error}")
 
+if rank == 0:
+    rk.data.save_npz(folder / "data.npz", x.float(), y)
+distributed.barrier()
+words = ["--model=small-cnn", "--method=ib", "--epochs=1", "--quiet"]
+assert (
+    main(["train", "--data", str(folder / "data.npz"), "--out", str(folder / "cli"), *words]) == 0
+)
 save_file(results, folder / f"{rank}.safetensors")
 distributed.destroy_process_group()
