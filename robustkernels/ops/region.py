@@ -44,7 +44,7 @@ def split_bounds(
     if not isinstance(bounds, (tuple, list)) or len(bounds) != 2:
         raise ValueError(f"{op}: bounds must be (lower, upper) or None, not {bounds!r}")
     lower, upper = bounds
-    if type(lower) is type(upper) and type(lower) in (int, float):  # The usual case, kept cheap.
+    if isinstance(lower, (int, float)) and isinstance(upper, (int, float)):  # Usual, so kept cheap.
         return lower, None, upper, None
     low = number_or_tensor(op, "bounds", -math.inf if lower is None else lower, like)
     return low + number_or_tensor(op, "bounds", math.inf if upper is None else upper, like)
