@@ -58,7 +58,7 @@ class ImageFolder(Dataset[tuple[Tensor, int]]):
             with Image.open(path) as file:
                 if file.mode.startswith(("I", "F")):  # Pillow would clip these, not scale them.
                     raise ValueError(f"ImageFolder: {path} has more than 8 bits a channel")
-                image = file.convert("L" if self.grey else "RGB")
+                image = ImageOps.exif_transpose(file).convert("L" if self.grey else "RGB")
         except OSError as error:
             raise ValueError(f"ImageFolder: cannot decode {path}: {error}") from error
         if self.size:
@@ -67,4 +67,5 @@ class ImageFolder(Dataset[tuple[Tensor, int]]):
 
 
 def _is_shown(path: Path, root: Path) -> bool:
-    return not any(part.startswith(".") for part in path.relative_to(root).parts)
+    # Unpacking a zip file from macOS leaves __MACOSX, which would renumber the classes.
+    return not any(part.startswith((".", "__MACOSX")) for part in path.relative_to(root).parts)

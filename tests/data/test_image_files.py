@@ -15,6 +15,7 @@ def test_a_folder_takes_every_kind_of_image_and_skips_the_rest(tmp_path):
     write(tmp_path / "dog/b.PNG", "RGBA", (255, 0, 51, 9))
     write(tmp_path / "cat/deep/a.bmp", "L", 102)
     write(tmp_path / ".cache/c.png", "L", 0)
+    write(tmp_path / "__MACOSX/cat/._a.png", "L", 0)
     for stray in ("cat/notes.txt", "cat/._a.png", "README"):
         (tmp_path / stray).write_text("no image")
     folder = data.ImageFolder(tmp_path)
@@ -23,6 +24,17 @@ def test_a_folder_takes_every_kind_of_image_and_skips_the_rest(tmp_path):
     torch.testing.assert_close(cat, torch.full((3, 4, 6), 0.4))
     assert dog[:, 0, 0].tolist() == pytest.approx([1, 0, 0.2])
     assert data.ImageFolder(tmp_path, grey=True, size=5)[1][0].shape == (1, 5, 5)
+
+
+def test_a_photo_is_turned_upright(tmp_path):
+    upright = Image.fromarray(np.arange(6, dtype=np.uint8).reshape(2, 3))
+    exif = Image.Exif()
+    exif[0x0112] = 6  # Orientation: turn clockwise to view.
+    (tmp_path / "a").mkdir()
+    upright.save(tmp_path / "a/1.png")
+    upright.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "a/2.png", exif=exif)
+    (first, _), (second, _) = data.ImageFolder(tmp_path)
+    assert torch.equal(first, second)
 
 
 def test_a_folder_names_the_file_at_fault(tmp_path):
