@@ -10,7 +10,7 @@ from robustkernels.attacks.borrowing import Model
 from robustkernels.attacks.engine import Engine, EngineOptions, Objective
 from robustkernels.attacks.objectives import Loss, make_objective
 from robustkernels.attacks.problem import Bounds, Budget
-from robustkernels.attacks.search import Ball, Outcome, Search, open_search
+from robustkernels.attacks.search import Ball, Outcome, Search, copy_rows, open_search
 from robustkernels.attacks.working_set import WorkingSet
 
 _MOMENTUM = 0.25
@@ -126,10 +126,10 @@ def ascend(
         batch.finish(success, *zip(outcome, (batch.x_adv, value, success), strict=True))
         improved = value > batch.best_value
         batch.best_value = torch.where(improved, value, batch.best_value)
-        _copy_rows(batch.best, batch.x_adv, improved)
+        copy_rows(batch.best, batch.x_adv, improved)
         if step == steps:
             break
-        _copy_rows(batch.best_gradient, gradient, improved)
+        copy_rows(batch.best_gradient, gradient, improved)
         if step == 0:
             batch.reviewed_value = batch.best_value
         else:
@@ -160,8 +160,8 @@ def _review(batch: WorkingSet, gradient: Tensor, interval: int) -> None:
     stalled = ~batch.was_halved & (batch.best_value <= batch.reviewed_value)
     halves = stalled | (batch.rises <= _RISING_SHARE * interval)
     batch.step_size = torch.where(halves, batch.step_size / 2, batch.step_size)
-    _copy_rows(batch.x_adv, batch.best, halves)
-    _copy_rows(gradient, batch.best_gradient, halves)
+    copy_rows(batch.x_adv, batch.best, halves)
+    copy_rows(gradient, batch.best_gradient, halves)
     batch.was_halved, batch.reviewed_value = halves, batch.best_value
     batch.rises.zero_()
 
@@ -173,7 +173,3 @@ def _step(search: Search, batch: WorkingSet, gradient: Tensor, momentum: float) 
         moved.lerp_(batch.x_adv, momentum).sub_(batch.previous.sub_(batch.x_adv), alpha=momentum)
         search.step(batch, moved, gradient, 0.0)
     batch.previous, batch.x_adv = batch.x_adv, moved
-
-
-def _copy_rows(target: Tensor, source: Tensor, chosen: Tensor) -> None:
-    torch.where(chosen[:, None], source, target, out=target)

@@ -10,7 +10,7 @@ from robustkernels.attacks.apgd import against_rival
 from robustkernels.attacks.borrowing import Model
 from robustkernels.attacks.engine import EngineOptions, Objective
 from robustkernels.attacks.problem import Bounds, Budget
-from robustkernels.attacks.search import Ball, Outcome, Search, open_search
+from robustkernels.attacks.search import Ball, Outcome, Search, copy_rows, open_search
 from robustkernels.ops.fab_step import fab_step_
 
 # An adversarial iterate steps back by this share of its way to the clean input.
@@ -107,7 +107,7 @@ def approach(
         distance = search.lengths(batch.x_adv - batch.clean)
         is_nearer = is_clear & (distance < batch.distance)
         batch.distance = torch.where(is_nearer, distance, batch.distance)
-        torch.where(is_nearer[:, None], batch.x_adv, batch.nearest, out=batch.nearest)
+        copy_rows(batch.nearest, batch.x_adv, is_nearer)
         batch.x_adv.lerp_(batch.clean, (lead[:, None] > 0).to(distance.dtype) * _RETREAT)
         if stop_on_success:
             end(batch.distance <= batch.eps)

@@ -40,6 +40,13 @@ class Outcome(NamedTuple):
         return Outcome(points.clone(), value, torch.zeros_like(value, dtype=torch.bool))
 
 
+def copy_rows(target: Tensor, source: Tensor, chosen: Tensor) -> None:
+    if not target.is_cpu:  # Listing the rows would make the host wait.
+        torch.where(chosen[:, None], source, target, out=target)
+    elif len(rows := chosen.nonzero()[:, 0]):
+        target.index_copy_(0, rows, source.index_select(0, rows))
+
+
 class Search:
     """Which samples have fallen, and to what. Attacks name the samples by their row in the batch.
 

@@ -14,7 +14,7 @@ from robustkernels.attacks.engine import EngineOptions, Objective
 from robustkernels.attacks.keyed_noise import derived_seed
 from robustkernels.attacks.objectives import Loss, make_objective
 from robustkernels.attacks.problem import Bounds, Budget
-from robustkernels.attacks.search import Ball, Outcome, Search, open_search
+from robustkernels.attacks.search import Ball, Outcome, Search, copy_rows, open_search
 from robustkernels.attacks.working_set import WorkingSet
 
 # A window covers this share of the image at first, and half as much after each of these queries.
@@ -104,7 +104,14 @@ def wander(
         batch.finish(success, *zip(outcome, (batch.x_adv, batch.value, success), strict=True))
         if not batch.shrink():
             return outcome
-        value, _, success = objective(engine.logits(moves.apply(proposal)), batch.labels)
+        candidates, changed = moves.apply(proposal)
+        if changed is None or len(changed) == len(batch):
+            value, _, success = objective(engine.logits(candidates), batch.labels)
+        else:
+            value, success = batch.value.clone(), torch.zeros_like(batch.running)
+            if len(changed):
+                logits = engine.logits(candidates.index_select(0, changed))
+                value[changed], _, success[changed] = objective(logits, batch.labels[changed])
         accepted = (value > batch.value) | success
         batch.value = torch.where(accepted, value, batch.value)
         moves.keep(accepted)
@@ -149,12 +156,15 @@ class _LinfMoves:
         batch.high = search.step(batch, batch.clean.clone(), ones, batch.eps).view(self.shape)
         batch.low = search.step(batch, batch.clean.clone(), -ones, batch.eps).view(self.shape)
 
-    def apply(self, proposal: _Proposal) -> Tensor:
+    def apply(self, proposal: _Proposal) -> tuple[Tensor, Tensor | None]:
+        """The candidates, and on a CPU which of them are new: a window may be set already."""
         batch, window = self.batch, proposal.window
         self.window = batch.x_adv.view(self.shape)[window]
         self.before = self.window.clone()
         self.window.copy_(torch.where(proposal.signs > 0, batch.high[window], batch.low[window]))
-        return batch.x_adv
+        if not batch.x_adv.is_cpu:
+            return batch.x_adv, None
+        return batch.x_adv, (self.window != self.before).flatten(1).any(1).nonzero()[:, 0]
 
     def keep(self, accepted: Tensor) -> None:
         self.window.copy_(torch.where(accepted.view(-1, 1, 1, 1), self.window, self.before))
@@ -166,31 +176,32 @@ class _L2Moves:
     def __init__(self, search: Search, batch: WorkingSet) -> None:
         self.search, self.batch, self.shape = search, batch, (-1, *search.image_shape)
 
-    def apply(self, proposal: _Proposal) -> Tensor:
+    def apply(self, proposal: _Proposal) -> tuple[Tensor, None]:
         batch = self.batch
         rows = batch.x_adv - batch.clean
-        shift = rows.view(self.shape)
+        shift, eps = rows.view(self.shape), batch.eps.view(-1, 1, 1, 1)
         window, donor = shift[proposal.window], shift[proposal.donor]
-        unused = (batch.eps.square() - rows.norm(dim=1).square()).clamp_min(0) / shift.shape[1]
-        energy = _energy(window)
-        bump = window / (energy.sqrt() + _TINY)
-        bump += _dipole(*window.shape[2:], proposal.turned, rows.device) * proposal.signs
+        used, length = _length(shift, (1, 2, 3)), _length(window)
+        unused = (eps * eps).addcmul_(used, used, value=-1).clamp_min_(0).div_(shift.shape[1])
+        dipole = _dipole(*window.shape[2:], proposal.turned, rows.device)
+        bump = (window / (length + _TINY)).addcmul_(dipole, proposal.signs)
         if batch.mask is not None:
             bump *= batch.mask.view(self.shape)[proposal.window]
         window.zero_()  # So that an overlap is not counted twice.
-        energy += _energy(donor) + unused.view(-1, 1, 1, 1)
+        length = length.hypot_(_length(donor)).hypot_(unused.sqrt_())
         donor.zero_()
-        window.copy_(bump * (energy.sqrt() / (_energy(bump).sqrt() + _TINY)))
-        scale = batch.eps[:, None] / (rows.norm(dim=1, keepdim=True) + _TINY)
-        self.candidate = self.search.problem.clip(rows.mul_(scale).add_(batch.clean))
-        return self.candidate
+        torch.mul(bump, length.div_(_length(bump).add_(_TINY)), out=window)
+        # The budget is now used exactly, so the projection only clips and undoes rounding.
+        self.candidate = self.search.step(batch, rows.add_(batch.clean), batch.clean, 0.0)
+        return self.candidate, None
 
     def keep(self, accepted: Tensor) -> None:
-        torch.where(accepted[:, None], self.candidate, self.batch.x_adv, out=self.batch.x_adv)
+        copy_rows(self.batch.x_adv, self.candidate, accepted)
 
 
-def _energy(window: Tensor) -> Tensor:
-    return window.square().sum((2, 3), keepdim=True)
+def _length(images: Tensor, dims: tuple[int, ...] = (2, 3)) -> Tensor:
+    length: Tensor = torch.linalg.vector_norm(images, dim=dims, keepdim=True)
+    return length
 
 
 @functools.lru_cache(maxsize=64)

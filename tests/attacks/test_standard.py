@@ -78,7 +78,9 @@ def test_autoattack_runs_every_stage_and_leaves_the_robust_clean(device, norm, c
     spy = Spy(model)
     x_adv = autoattack(spy, x, y, eps=eps, norm=norm)
     assert torch.equal(model(x_adv).argmax(1) != y, reaches) and torch.equal(x_adv[0], x[0])
-    assert 0 <= len(spy.sizes) - (101 + (101 + 200) * (classes - 1) + 5001) <= 1 + classes
+    queries = len(spy.sizes) - (101 + (101 + 200) * (classes - 1))
+    # Under Linf, a window that already has the proposed value needs no pass.
+    assert (5000 if norm == "l2" else 2000) < queries < 5010
 
 
 @each_attack
