@@ -33,7 +33,7 @@ CASES = {
     "cifar10_cnn_a_adv_l2": Case("cifar10_cnn_a_adv", "cifar10", "l2", 0.25, 125),
     "mnist_student_l2": Case("mnist_student", "mnist", "l2", 1.5, 125),
     "mnist_conv_small_nat": Case("mnist_conv_small_nat", "mnist", "linf", 0.1, 500),
-    "mnist_trades": Case("mnist_trades", "mnist", "linf", 0.3, 50, 25),
+    "mnist_trades": Case("mnist_trades", "mnist", "linf", 0.3, 125, 25),
     "cifar10_resnet20": Case("cifar10_resnet20", "cifar10", "linf", 1 / 255, 40, 20),
 }
 
