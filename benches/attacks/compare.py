@@ -4,6 +4,7 @@ From the repository's root: python -m benches.attacks.compare --help
 """
 
 import argparse
+import collections
 import gc
 import itertools
 import json
@@ -59,6 +60,20 @@ def memory_of(attack, x, y):
     return peak_bytes(partial(attack, x.clone(), y), x.device)
 
 
+def profile(attack, x, y):
+    """The operations that take most of the time, and how many samples go through the model."""
+    with torch.profiler.profile(record_shapes=True) as profiler:
+        seconds, _ = timed(attack, x, y)
+    shares = collections.Counter()
+    for event in profiler.key_averages():
+        name = "convolutions" if "conv" in event.key.lower() else event.key.split("::")[-1]
+        shares[name] += event.self_device_time_total if x.is_cuda else event.self_cpu_time_total
+    losses = (event for event in profiler.events() if event.name == "robustkernels::attack_loss")
+    passes = sum(event.input_shapes[0][0] for event in losses) / len(x)
+    top = ", ".join(f"{name} {time / seconds / 1e6:.0%}" for name, time in shares.most_common(5))
+    return f"{passes:.1f} forward passes a sample; {top}"
+
+
 @torch.no_grad()
 def strength(case, model, x, y, result):
     """How many images end up fooled, and the median norm over those that started out right."""
@@ -84,6 +99,8 @@ def measure(case, arguments, options):
     attacks, times, records = build(case.settings), {name: [] for name in brief}, {}
     for name in {OURS, *list(brief)[1:2]}:  # One peer warms the kernels that they all use.
         brief[name](x.clone(), y)
+    if arguments.profile:
+        return {OURS: {"profile": profile(attacks[OURS], x, y)}}
     # The libraries take turns, so that a slow spell of the machine falls on all of them.
     for _, (name, attack) in itertools.product(range(arguments.repeats), attacks.items()):
         if sum(times[name]) < arguments.seconds:
@@ -100,6 +117,8 @@ def is_as_strong(peer, ours, images):
 
 
 def describe(record):
+    if "profile" in record:
+        return record["profile"]
     if "bytes" in record:
         return f"{record['bytes'] / 2**20:.1f} MiB"
     norm = f", {record['norm']:.4g}" if "norm" in record else ""
@@ -115,7 +134,10 @@ def verdict(records, images):
         return f"{ours['bytes'] / allowed:.2f} of the leanest peer's plus the weights"
     equals = [peer for peer in others.values() if is_as_strong(peer, ours, images)]
     fastest = min(peer["seconds"] for peer in equals or others.values())
-    return f"{fastest / ours['seconds']:.2f}x" + ("" if equals else ", and every peer is weaker")
+    note = "" if equals else ", and every peer is weaker"
+    if not all(is_as_strong(ours, peer, images) for peer in others.values()):
+        note = ", but a peer is stronger"
+    return f"{fastest / ours['seconds']:.2f}x{note}"
 
 
 def parse_arguments():
@@ -130,6 +152,7 @@ def parse_arguments():
     add("--repeats", type=int, default=5, help="the fastest of at most this many runs counts")
     add("--seconds", type=float, default=1.5, help="a library is not run again after this long")
     add("--memory", action="store_true", help="measure peak memory, and not time")
+    add("--profile", action="store_true", help="say where our time goes, and not how long it is")
     add("--replay", action="store_true", help="run our passes as CUDA graphs")
     add("--precision", choices=["bfloat16", "float16"], help="run our passes under autocast")
     add("--json", type=Path, help="also write the results here")

@@ -96,4 +96,6 @@ def _boundaries(
     rivals = distances.topk(count, largest=False).indices
     seeds = logits.new_zeros(len(logits), count, logits.shape[1])
     seeds.scatter_(2, rivals[..., None], 1).scatter_(2, own[..., None].expand(-1, count, 1), -1)
-    return seeds, rivals, gaps.gather(1, rivals), goal.margin(logits, labels, needed)[2]
+    success = goal.margin(logits, labels, needed)[2]
+    # The engine skips the backward passes once no sample has a seed.
+    return seeds.mul_(~success[:, None, None]), rivals, gaps.gather(1, rivals), success

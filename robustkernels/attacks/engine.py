@@ -89,7 +89,8 @@ class Engine:
             raise ValueError(f"{problem.name}: replay needs a CUDA device, but x is on {device}")
 
         self.fast_copy = None
-        if options.fast and not training and is_worth_copying(model, passes * len(problem.clean)):
+        samples, features = problem.clean.shape
+        if options.fast and not training and is_worth_copying(model, passes * samples, features):
             examples = self._as_input(problem.clean[:2])
             self.fast_copy = make_fast_copy(model, examples, options.precision)
         if self.fast_copy:
@@ -224,6 +225,8 @@ class Engine:
     ) -> tuple[Tensor, ...]:
         leaf, logits = self._record(x)
         seeds, *others = choose(logits.detach(), *per_sample)
+        if self._poll_interval == 1 and not self.options.replay and not seeds.any():
+            return x.new_zeros(*seeds.shape[:2], x.shape[1]), *others
         backward = partial(self._backward, leaf, logits, keep=True)
         if len(x) < len(x) * seeds.shape[1] <= self._most_at_once:
             try:

@@ -46,12 +46,13 @@ class FastCopy:
     weight_bytes: int
 
 
-def is_worth_copying(model: Model, sample_passes: int) -> bool:
+def is_worth_copying(model: Model, sample_passes: int, features: int) -> bool:
     """A copy costs three samples' forward passes, and without BatchNorm it may gain little."""
     if not isinstance(model, nn.Module):
         return False
-    has_norm = any(type(module) in _NORMS for module in model.modules())
-    return sample_passes >= (32 if has_norm else 256)
+    if not any(type(module) in _NORMS for module in model.modules()):
+        return sample_passes >= 256
+    return sample_passes >= (8 if features >= 100_000 else 32)
 
 
 def make_fast_copy(model: Model, x: Tensor, precision: torch.dtype | None) -> FastCopy | None:

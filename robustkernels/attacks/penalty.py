@@ -79,6 +79,8 @@ def ead(
 
 @dataclass
 class _TanhAdam(Optimiser):
+    overshoots = True
+
     def start(self, batch: WorkingSet) -> None:
         lower, upper = self.problem.bounds
         # The atanh of a point just inside the bounds, where tanh still has a slope.

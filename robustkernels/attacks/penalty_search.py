@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from robustkernels.attacks.problem import Budget, Problem
 from robustkernels.attacks.working_set import WorkingSet
 
 # Multiples of the c that a linear model would need: the first guess, and the range to start in.
-_GUESS, _FLOOR, _CEILING = 1.5, 1.25, 4.0
+_GUESS, _FLOOR, _CEILING = 1.5, 1.25, 2.5
 # A round ends for a sample once this many checks in a row find its loss down by under this share.
 _CHECKS, _PATIENCE, _ROUND_GAIN = 10, 2, 1e-2
 # Its search ends when a success gains under this share, or c is known to within this factor.
@@ -25,6 +26,7 @@ class Optimiser(ABC):
     problem: Problem
     steps: int
     lr: float
+    overshoots: ClassVar[bool] = False  # Whether its steps stay long when the gradient is small.
 
     @property
     def threshold(self) -> float:
@@ -78,7 +80,8 @@ def search(
 
         failed, succeeded = torch.where(success, failed, c), torch.where(success, c, succeeded)
         if abort_early:
-            settled |= success & (best_size > earlier * (1 - _SEARCH_GAIN))
+            # Until a c has failed, a small gain may only mean that c is still too large.
+            settled |= success & (failed > 0) & (best_size > earlier * (1 - _SEARCH_GAIN))
             settled |= succeeded < failed * _BRACKET
         between = torch.where(failed > 0, failed.sqrt() * succeeded.sqrt(), succeeded / 2)
         c = torch.where(succeeded.isinf(), (10 * c).clamp_max(1e30), between)
@@ -132,7 +135,11 @@ def _run_round(
         batch.lowest = torch.minimum(batch.lowest, loss)
         if step % interval == 0:
             is_stalled = batch.lowest > batch.checked * (1 - _ROUND_GAIN)
-            batch.strikes, batch.checked = (batch.strikes + 1) * is_stalled, batch.lowest
+            previous, batch.checked = batch.checked, batch.lowest
+            if optimiser.overshoots:  # Then a loss that has risen is still on its way back.
+                is_stalled &= batch.lowest < previous * (1 + _ROUND_GAIN)
+                batch.lowest = torch.full_like(loss, torch.inf)
+            batch.strikes = (batch.strikes + 1) * is_stalled
             finish(batch.strikes >= _PATIENCE)
             if not batch.shrink(now=True):
                 return

@@ -7,7 +7,7 @@ from numbers import Integral, Real
 import torch
 from torch import Tensor
 
-Bound = float | Sequence[float] | Tensor
+Bound = float | Sequence[float] | Tensor | None
 Bounds = tuple[Bound, Bound] | None
 Budget = float | Sequence[float] | Tensor
 
@@ -109,13 +109,15 @@ class Problem:
             return -math.inf, math.inf
         if isinstance(bounds, Real) or len(bounds) != 2:
             raise ValueError(f"{self.name}: bounds must be a pair (lower, upper), or None")
-        lower, upper = (self._read_bound(side) for side in bounds)
+        lower, upper = self._read_bound(bounds[0], -math.inf), self._read_bound(bounds[1], math.inf)
         is_ordered = lower <= upper
         if not (is_ordered.all() if isinstance(is_ordered, Tensor) else is_ordered):
             raise ValueError(f"{self.name}: bounds must have lower <= upper, but are {bounds}")
         return lower, upper
 
-    def _read_bound(self, side: Bound) -> float | Tensor:
+    def _read_bound(self, side: Bound, absent: float) -> float | Tensor:
+        if side is None:
+            return absent
         if isinstance(side, Real):
             return float(side)
         values = torch.as_tensor(side, dtype=self.clean.dtype, device=self.clean.device).detach()

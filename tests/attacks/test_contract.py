@@ -68,6 +68,14 @@ def test_any_rank_without_bounds(name, shape):
     assert_valid(name, model, ALL[name](model, x, y, bounds=None), x, y, -math.inf, math.inf)
 
 
+@each_attack
+def test_one_sided_bounds(name):
+    model = RowwiseNet()
+    x = torch.randn(8, 12).relu()
+    y = model(x).argmax(1)
+    assert_valid(name, model, ALL[name](model, x, y, bounds=(0, None)), x, y, 0, math.inf)
+
+
 def test_one_number_per_sample():
     def model(x):
         return torch.stack([x - 0.5, 0.5 - x], dim=1)

@@ -203,3 +203,15 @@ def test_jsma_moves_the_fewest_pairs_within_its_budget(device, theta):
     expected = x + theta * (slopes * theta > 6 / 4)
     assert torch.equal(attacks.jsma(model, x, target, theta=theta, gamma=0.2), expected)
     assert torch.equal(attacks.jsma(model, x, target, theta=theta, gamma=0.19), x)
+
+
+def test_a_round_outlasts_an_overshoot():
+    """Adam's first steps land far beyond these boundaries, and the way back is slow."""
+    model = nn.Linear(2000, 2).requires_grad_(False)
+    x = 0.3 + 0.4 * torch.rand(1, 2000)
+    model.bias += torch.tensor([0.003, 0.0]) - model(x)[0]
+    early, full = (
+        (attacks.carlini_wagner(model, x, steps=100, search_steps=5, abort_early=flag) - x).norm()
+        for flag in (True, False)
+    )
+    assert 0 < early <= 1.1 * full
