@@ -20,6 +20,7 @@ def jsma(
     *,
     theta: float = 1.0,
     gamma: float = 0.1,
+    keep_failures: bool = False,
     bounds: Bounds = (0, 1),
     mask: Tensor | None = None,
     generator: torch.Generator | None = None,
@@ -27,7 +28,8 @@ def jsma(
 ) -> Tensor:
     """Moves two unused features a step by `theta`, towards `target` (Papernot et al., 2016).
 
-    At most a share `gamma` of the features move. A sample that misses its target comes back clean.
+    At most a share `gamma` of the features move. A sample that misses its target comes back clean
+    or, with `keep_failures`, as far as it got, where it may be in a third class.
 
     On probabilities, the other classes' gradient is minus the target's. So the most salient pair is
     the two largest entries of one gradient, here that of the log-odds, which does not underflow.
@@ -47,11 +49,18 @@ def jsma(
         found = problem.clean.clone()
         batch = goal.working_set(x_adv=found.clone())
         pairs = int(gamma * found.shape[1] + 1e-9) // 2
+
+        def failures() -> list[tuple[Tensor, Tensor]]:
+            return [(found, batch.x_adv)] if keep_failures else []
+
         for step in range(pairs + 1):
             if not batch.shrink(now=step == 0):
                 break
             ascent = engine.ascent(_log_odds, batch.x_adv, batch.labels, batch.needed)
             batch.finish(ascent.success, (found, batch.x_adv))
+            if step == pairs:
+                batch.finish(batch.running, *failures())
+                break
             moved = jsma_step_(
                 batch.x_adv,
                 batch.clean,
@@ -60,8 +69,8 @@ def jsma(
                 bounds=problem.bounds,
                 mask=batch.mask,
             )
-            batch.finish(~moved)
-        return goal.confirmed(found, stretches=(1.0,))
+            batch.finish(~moved, *failures())
+        return problem.result(found) if keep_failures else goal.confirmed(found, stretches=(1.0,))
 
 
 def _log_odds(logits: Tensor, targets: Tensor, needed: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from robustkernels.cli import attack, demo, evaluate, export, info, train
+from robustkernels.cli import attack, demo, evaluate, export, info, reproduce, train
 from robustkernels.native import __version__
 
 _COMMANDS = {
@@ -14,6 +14,7 @@ _COMMANDS = {
     "evaluate": evaluate,
     "attack": attack,
     "export": export,
+    "reproduce": reproduce,
     "info": info,
 }
 _INTERRUPTED = 130  # what shells report for Ctrl-C

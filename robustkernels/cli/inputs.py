@@ -37,8 +37,12 @@ def seed(text: str) -> int:
     return int(text)
 
 
-def add_device_and_seed(parser: argparse.ArgumentParser) -> None:
+def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="default: cpu")
+
+
+def add_device_and_seed(parser: argparse.ArgumentParser) -> None:
+    add_device(parser)
     parser.add_argument("--seed", type=seed, default=0, help="default: 0")
 
 

@@ -14,24 +14,24 @@ if TYPE_CHECKING:
 
 def check_can_plot(path: Location) -> None:
     """Raises now what saving a figure to ``path`` would raise later."""
-    formats = _figure_class()().canvas.get_supported_filetypes()
+    formats = new_figure().canvas.get_supported_filetypes()
     if Path(path).suffix[1:].lower() not in formats:
         raise ValueError(f"cannot draw {path}: its suffix must be one of {', '.join(formats)}")
 
 
-def _figure_class() -> "type[Figure]":
+def new_figure(size: tuple[float, float] | None = None) -> "Figure":
     try:
         from matplotlib.figure import Figure
     except ImportError as error:
         raise ImportError("plots need matplotlib: pip install 'robustkernels[plots]'") from error
-    return Figure
+    return Figure(figsize=size, layout="constrained")
 
 
 def plot_curve(report: Report, path: Location | None = None) -> "Figure":
     """Accuracy against the radius, with its 95% interval. Saves it too, if given a ``path``."""
     curve = {0.0: report.clean_accuracy, **report.curve}
     lows, highs = zip(*(report.interval(value) for value in curve.values()), strict=True)
-    figure = _figure_class()(figsize=(5.5, 3.8), layout="constrained")
+    figure = new_figure((5.5, 3.8))
     axes = figure.subplots()
     axes.plot(list(curve), list(curve.values()), marker="o", clip_on=False, label="accuracy")
     axes.fill_between(list(curve), lows, highs, alpha=0.2, label="95% interval")
@@ -61,14 +61,14 @@ def plot_examples(report: Report, path: Location | None = None, *, count: int = 
     images, adversarial = images[fooled].float(), adversarial[fooled].float()
     lower = min(0.0, float(images.min()), float(adversarial.min()))
     upper = max(1.0, float(images.max()), float(adversarial.max()))
-    figure = _figure_class()(figsize=(6, 2.1 * len(fooled)), layout="constrained")
+    figure = new_figure((6, 2.1 * len(fooled)))
     grid = figure.subplots(len(fooled), 3, squeeze=False)
     for row, i, clean, attacked in zip(grid, fooled, images, adversarial, strict=True):
         shift, size = attacked - clean, f"{report.settings['norm']} {samples.distance[i]:.3g}"
         peak = float(shift.abs().max())
-        _show(row[0], clean, lower, upper, f"image {i}: class {samples.label[i]}")
-        _show(row[1], shift, -peak, peak, f"perturbation: {size}")
-        _show(
+        show_image(row[0], clean, lower, upper, f"image {i}: class {samples.label[i]}")
+        show_image(row[1], shift, -peak, peak, f"perturbation: {size}")
+        show_image(
             row[2],
             attacked,
             lower,
@@ -78,7 +78,7 @@ def plot_examples(report: Report, path: Location | None = None, *, count: int = 
     return _saved(figure, path)
 
 
-def _show(axes: Any, image: Tensor, lower: float, upper: float, title: str) -> None:
+def show_image(axes: Any, image: Tensor, lower: float, upper: float, title: str) -> None:
     pixels = ((image - lower) / (upper - lower)).clamp(0, 1).expand(3, -1, -1).permute(1, 2, 0)
     axes.imshow(pixels.numpy(), interpolation="nearest")
     axes.set_title(title, fontsize=9)

@@ -203,6 +203,8 @@ def test_jsma_moves_the_fewest_pairs_within_its_budget(device, theta):
     expected = x + theta * (slopes * theta > 6 / 4)
     assert torch.equal(attacks.jsma(model, x, target, theta=theta, gamma=0.2), expected)
     assert torch.equal(attacks.jsma(model, x, target, theta=theta, gamma=0.19), x)
+    one_pair = attacks.jsma(model, x, target, theta=theta, gamma=0.19, keep_failures=True)
+    assert torch.equal(one_pair, x + theta * (slopes * theta > 2))
 
 
 def test_a_round_outlasts_an_overshoot():

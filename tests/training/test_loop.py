@@ -19,6 +19,17 @@ def test_a_model_learns_and_each_epoch_is_recorded(linear, digits):
     assert not linear.training
 
 
+def test_a_callback_sees_each_epoch_and_the_model_that_was_validated(linear, digits):
+    seen = []
+
+    def look(epoch, model):
+        seen.append((epoch, model.training, accuracy(model, digits.test)))
+
+    options = dict(validation=digits.test, ema=0.9, on_epoch=look, progress=False)
+    history = rk.fit(linear, digits.train, epochs=2, lr=0.1, **options)
+    assert seen == [(epoch, False, epoch.validation_accuracy) for epoch in history]
+
+
 def test_the_seed_alone_decides_the_run(linear, batch):
     def weights(seed):
         twin = copy.deepcopy(linear)

@@ -56,6 +56,7 @@ def fit(
     validation: Validation = "auto",
     keep: Literal["best", "last"] = "best",
     stop_on_overfitting: bool = False,
+    on_epoch: Callable[[Epoch, nn.Module], object] | None = None,
     out: Location | None = None,
     resume: bool = False,
     checkpoint_seconds: float = 60.0,
@@ -86,6 +87,8 @@ def fit(
             "auto" holds out a tenth, at most 1,000, of a set of 500 or more that can be indexed.
         keep: whether the model ends with its best weights on the validation data, or its last.
         stop_on_overfitting: stop, and not only warn, at catastrophic overfitting.
+        on_epoch: called on each rank with an epoch's record and the validated model, in eval mode.
+            That is before the checkpoint, so a resumed run may repeat a call but never skips one.
         out: a folder for last.safetensors, best.safetensors and metrics.jsonl.
         resume: go on from the last checkpoint in ``out``, if there is one.
         checkpoint_seconds: how often to save within an epoch. Each epoch's end is saved too.
@@ -155,6 +158,7 @@ def fit(
             seed=seed,
             checkpoint_seconds=checkpoint_seconds,
             stop_on_overfitting=stop_on_overfitting,
+            on_epoch=on_epoch,
         ).finish(progress if isinstance(progress, str) else type(method).__name__, bool(progress))
         best = state.best_weights if keep == "best" else None
         network.load_state_dict(best or state.product.state_dict())

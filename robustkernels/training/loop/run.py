@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from robustkernels.evaluation.ranks import Ranks
+from robustkernels.models.modes import in_mode
 from robustkernels.training.adversaries.adversary import Adversary
 from robustkernels.training.loop.feed import Feed
 from robustkernels.training.loop.folder import LAST, RunFolder
@@ -45,6 +46,7 @@ class Run:
     seed: int
     checkpoint_seconds: float
     stop_on_overfitting: bool
+    on_epoch: Callable[[Epoch, nn.Module], object] | None
 
     def finish(self, label: str, progress: bool) -> None:
         from tqdm.auto import tqdm
@@ -172,6 +174,9 @@ class Run:
             catastrophic_overfitting=share == 1 and scores.shows_overfitting,
             best=self._is_best(scores),
         )
+        if self.on_epoch:
+            with in_mode(state.product, training=False):
+                self.on_epoch(record, state.product)
         is_news = not (state.history and state.history[-1].catastrophic_overfitting)
         state.history.append(record)
         state.tally = Tally()

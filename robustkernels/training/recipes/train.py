@@ -31,7 +31,7 @@ def fit_recipe(
     *,
     teacher: nn.Module | None = None,
     out: Location | None = None,
-    progress: bool = True,
+    progress: bool | str = True,
     **options: Any,
 ) -> list[Epoch]:
     """``rk.fit`` with the recipe's method and schedule, and any further ``options`` of ``fit``.
@@ -53,7 +53,7 @@ def fit_recipe(
             augment=Augment(shift=recipe.shift, flip=recipe.flip),
             ema=recipe.ema,
             eps_ramp=recipe.eps_ramp if method.attack else 0.0,
-            progress=progress and label,
+            progress=bool(progress) and label,
             **settings,
             **options,
         )
@@ -62,4 +62,5 @@ def fit_recipe(
         teacher, folder = copy.deepcopy(bare(model)), out and Path(out, _TEACHER)
         clean = Standard(loss=recipe.make_method(teacher).loss)
         run(teacher, clean, _TEACHER, epochs=recipe.teacher_epochs or recipe.epochs, out=folder)
-    return run(model, recipe.make_method(teacher), recipe.method, epochs=recipe.epochs, out=out)
+    label = progress if isinstance(progress, str) else recipe.method
+    return run(model, recipe.make_method(teacher), label, epochs=recipe.epochs, out=out)
