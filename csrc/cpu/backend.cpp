@@ -42,11 +42,37 @@ void run_tasks(Host& host, int64_t count, int64_t work_per_task, size_t scratch_
   host.parallel_for(count, grain, call, &range);
 }
 
+// A row that every sample reads, such as per-channel bounds or a mask, is written out once as plain
+// floats. Broadcasting it anew for each sample would cost many times the op itself.
+void write_out_shared_row(Operand& operand, Host& host) {
+  auto* row = static_cast<float*>(host.workspace(operand.width * sizeof(float)));
+  const int64_t length = operand.dense ? operand.width : operand.sizes[0];
+  const int64_t stride = operand.dense ? 1 : operand.strides[0];
+  with_storage(operand.dtype, [&](auto stored) {
+    for (int64_t first = 0; first < operand.width; first += length) {
+      const auto* run = static_cast<const decltype(stored)*>(operand.data) +
+                        (operand.dense ? 0 : operand.offset_of(first));
+      for (int64_t i = 0; i < length; ++i) row[first + i] = run[i * stride];
+    }
+  });
+  operand.data = row;
+  operand.dtype = Dtype::f32;
+  operand.dense = true;
+  operand.rank = 0;
+}
+
 template <class Kernel>
 class Launcher {
  public:
   static void launch(const Op& arguments, Host& host) {
-    const auto& op = static_cast<const Kernel&>(arguments);
+    Kernel op = static_cast<const Kernel&>(arguments);
+    const auto operands = op.operands();
+    for (const Operand* operand : operands.item) {
+      const bool is_shared = operand->data && operand->sample_stride == 0 && op.samples > 1;
+      if (is_shared && !op.is_double && !is_plain_floats(*operand)) {
+        write_out_shared_row(*const_cast<Operand*>(operand), host);
+      }
+    }
     if (op.reduction == Reduction::none) return Launcher(op, host).run();
 
     auto* losses = static_cast<double*>(host.workspace(op.samples * sizeof(double)));
@@ -69,7 +95,7 @@ class Launcher {
     for (const Operand* operand : operands.item) {
       if (!operand->data) continue;
       elements += operand->width;
-      is_plain &= operand->dense && operand->dtype == Dtype::f32;
+      is_plain &= is_plain_floats(*operand);
       if (operand->side) widest_side = max(widest_side, operand->width);
     }
   }

@@ -267,7 +267,7 @@ class SampleGroup : public SerialGroup<float> {
 
   RK_INLINE Row read(const Operand& operand) {
     const Row row = stage(operand, first + kLanes);
-    if (is_plain(operand)) {
+    if (is_plain_floats(operand)) {
       transpose_in<PlainRow<float>>(operand, row);
     } else {
       transpose_in<AnyRow<float>>(operand, row);
@@ -283,7 +283,7 @@ class SampleGroup : public SerialGroup<float> {
 
   RK_INLINE void flush() const {
     for (int i = 0; i < output_count; ++i) {
-      if (is_plain(*outputs[i].operand)) {
+      if (is_plain_floats(*outputs[i].operand)) {
         transpose_out<PlainRow<float>>(*outputs[i].operand, outputs[i].row);
       } else {
         transpose_out<AnyRow<float>>(*outputs[i].operand, outputs[i].row);
@@ -349,9 +349,6 @@ class SampleGroup : public SerialGroup<float> {
     const int64_t offset = upcoming_sample * operand.sample_stride * size_of(operand.dtype);
     return {table<Pack>(operand.width).data,
             reinterpret_cast<const Pack*>(static_cast<char*>(operand.data) + offset)};
-  }
-  static RK_INLINE bool is_plain(const Operand& operand) {
-    return operand.dense && operand.dtype == Dtype::f32;
   }
 
   template <class V, class Lane>

@@ -131,10 +131,11 @@ RK_INLINE void store_words(void* to, Words x, int count) { __builtin_memcpy(to, 
 
 RK_INLINE Floats from_bfloat16(Shorts x) { return Floats(Vector<uint32_t>(extend(x)) << 16); }
 
-RK_INLINE Shorts to_bfloat16(Floats x) {
+RK_INLINE Vector<uint32_t> bfloat16_bits(Floats x) {
   const auto word = Vector<uint32_t>(x);
-  const auto rounded = (word + 0x7fff + (word >> 16 & 1)) >> 16;
-  return __builtin_convertvector(x == x ? rounded : 0x7fc0, Shorts);
+  return x == x ? (word + 0x7fff + (word >> 16 & 1)) >> 16 : 0x7fc0;
 }
+
+RK_INLINE Shorts to_bfloat16(Floats x) { return __builtin_convertvector(bfloat16_bits(x), Shorts); }
 
 }  // namespace rk::RK_ISA

@@ -5,6 +5,10 @@
 
 namespace rk::RK_ISA {
 
+RK_INLINE bool is_plain_floats(const Operand& operand) {
+  return operand.dense && operand.dtype == Dtype::f32;
+}
+
 // Contiguous and already in the working precision.
 template <class Real>
 struct PlainRow {
@@ -62,10 +66,14 @@ RK_INLINE Pack<Real> round_to(Dtype dtype, Pack<Real> x) {
     encode(raw, x);
     return decode<Real>(raw);
   };
+  if constexpr (sizeof(Real) == 4) {
+    if (dtype == Dtype::bf16) return Floats(bfloat16_bits(x.v) << 16);
+  }
   return dtype == Dtype::bf16 ? through(BFloat16{}) : through(Float16{});
 }
 
-// Any dtype and any strides.
+// Any dtype and any strides. Whole registers within the contiguous run at its start, which for the
+// usual layouts is all that an op reads, need no call and no division.
 template <class Real>
 struct AnyRow {
   static constexpr int kLanes = Pack<Real>::kLanes;
@@ -73,21 +81,41 @@ struct AnyRow {
   const Operand* operand;
   int64_t origin;  // Of the sample, in stored elements.
   int64_t start;   // Within the row.
+  int64_t run_origin, run_length;
 
   static RK_INLINE AnyRow of(const Operand& operand, int64_t sample) {
-    return {&operand, sample * operand.sample_stride, 0};
+    return AnyRow{&operand, sample * operand.sample_stride, 0, 0, 0}.from(0);
   }
-  RK_INLINE AnyRow from(int64_t offset) const { return {operand, origin, start + offset}; }
+  RK_INLINE AnyRow from(int64_t offset) const {
+    const int64_t first = start + offset;
+    if (operand->dense) return {operand, origin, first, origin + first, INT64_MAX};
+    if (operand->strides[0] != 1) return {operand, origin, first, 0, 0};
+    const int64_t length = operand->sizes[0] - first % operand->sizes[0];
+    return {operand, origin, first, origin + operand->offset_of(first), length};
+  }
 
   RK_INLINE Pack<Real> load(int64_t i, int count) const {
-    if (sizeof(Real) == 4 && count == kLanes && operand->dense) {
-      if (operand->dtype == Dtype::f32) return decode<Real>(base<float>() + start + i);
-      if (operand->dtype == Dtype::bf16) return decode<Real>(base<BFloat16>() + start + i);
+    if (is_in_run(i, count)) {
+      if (operand->dtype == kWorking) return Pack<Real>::load(in_run<Real>(i), count);
+      if (kSingle && count == kLanes && operand->dtype == Dtype::bf16) {
+        return decode<Real>(in_run<BFloat16>(i));
+      }
+#ifdef __F16C__
+      if (kSingle && count == kLanes && operand->dtype == Dtype::f16) {
+        return decode<Real>(in_run<Float16>(i));
+      }
+#endif
     }
     return gather(operand, origin, start + i, count);
   }
 
   RK_INLINE void store(int64_t i, int count, Pack<Real> x) const {
+    if (is_in_run(i, count)) {
+      if (operand->dtype == kWorking) return x.store(in_run<Real>(i), count);
+      if (kSingle && count == kLanes && operand->dtype == Dtype::bf16) {
+        return encode(in_run<BFloat16>(i), x);
+      }
+    }
     scatter(operand, origin, start + i, count, x);
   }
 
@@ -95,15 +123,20 @@ struct AnyRow {
   RK_INLINE void prefetch(int64_t) const {}
 
  private:
+  static constexpr bool kSingle = sizeof(Real) == 4;
+  static constexpr Dtype kWorking = kSingle ? Dtype::f32 : Dtype::f64;
+
+  RK_INLINE bool is_in_run(int64_t i, int count) const { return i + count <= run_length; }
   template <class Stored>
-  RK_INLINE Stored* base() const {
-    return static_cast<Stored*>(operand->data) + origin;
+  RK_INLINE Stored* in_run(int64_t i) const {
+    return static_cast<Stored*>(operand->data) + run_origin + i;
   }
 
   // Calls `visit(lane, offset, length, stride)` for each run along the innermost dimension.
   template <class Visit>
   static RK_INLINE void runs(const Operand& operand, int64_t first, int count, Visit visit) {
     if (operand.dense) return visit(0, first, count, 1);
+    if (operand.rank == 1) return visit(0, first * operand.strides[0], count, operand.strides[0]);
     int64_t position = first % operand.sizes[0];
     for (int lane = 0; lane < count; position = 0) {
       const int length = rk::min<int64_t>(count - lane, operand.sizes[0] - position);
@@ -114,6 +147,14 @@ struct AnyRow {
 
   __attribute__((noinline)) static Pack<Real> gather(const Operand* operand, int64_t origin,
                                                      int64_t first, int count) {
+    if (operand->rank == 1 && operand->dtype == kWorking && count == kLanes) {
+      // A transposed matrix. Lanes that went through memory would stall the load of the register.
+      const Real* data = static_cast<const Real*>(operand->data) + origin;
+      Vector<Real> lanes;
+      RK_UNROLL
+      for (int i = 0; i < kLanes; ++i) lanes[i] = data[(first + i) * operand->strides[0]];
+      return lanes;
+    }
     return with_storage(operand->dtype, [&](auto stored) {
       const auto* data = static_cast<const decltype(stored)*>(operand->data) + origin;
       decltype(stored) raw[kLanes] = {};
