@@ -58,6 +58,8 @@ class ImageFolder(Dataset[tuple[Tensor, int]]):
             with Image.open(path) as file:
                 if file.mode.startswith(("I", "F")):  # Pillow would clip these, not scale them.
                     raise ValueError(f"ImageFolder: {path} has more than 8 bits a channel")
+                if self.size:  # A large JPEG decodes several times faster at a reduced scale.
+                    file.draft(None, (2 * self.size, 2 * self.size))
                 image = ImageOps.exif_transpose(file).convert("L" if self.grey else "RGB")
         except OSError as error:
             raise ValueError(f"ImageFolder: cannot decode {path}: {error}") from error

@@ -93,3 +93,12 @@ def test_cifar_records(tmp_path):
             data.load_cifar10(tmp_path)
     (archive / "test_batch.bin").write_bytes(bytes([9]) + pixels)
     assert data.load_cifar10(tmp_path).train.labels.tolist() == [1, 2, 3, 4, 5]
+
+
+def test_a_large_jpeg_gives_the_picture_of_its_full_decoding(tmp_path):
+    (tmp_path / "a").mkdir()
+    coarse = np.random.default_rng(0).integers(256, size=(6, 8, 3), dtype=np.uint8)
+    Image.fromarray(coarse).resize((1603, 1201)).save(tmp_path / "a/1.jpg")
+    Image.open(tmp_path / "a/1.jpg").save(tmp_path / "a/2.bmp")
+    (reduced, _), (whole, _) = data.ImageFolder(tmp_path, size=48)
+    assert (reduced - whole).abs().mean() < 2 / 255  # It may be stretched by part of a pixel.
