@@ -11,6 +11,7 @@ from robustkernels.attacks.engine import Engine, EngineOptions, Objective
 from robustkernels.attacks.objectives import Loss, make_objective
 from robustkernels.attacks.problem import Bounds, Budget
 from robustkernels.attacks.search import Ball, Outcome, Search, copy_rows, open_search
+from robustkernels.attacks.untraced import untraced
 from robustkernels.attacks.working_set import WorkingSet
 
 _MOMENTUM = 0.25
@@ -20,6 +21,7 @@ _RISING_SHARE = 0.75
 _INTERVALS = (0.22, 0.03, 0.06)
 
 
+@untraced
 def apgd(
     model: Model,
     x: Tensor,

@@ -13,6 +13,7 @@ from robustkernels.attacks.fab import run_fab
 from robustkernels.attacks.problem import Bounds, Budget
 from robustkernels.attacks.search import Ball, Search, open_search
 from robustkernels.attacks.square import run_square
+from robustkernels.attacks.untraced import untraced
 
 STANDARD_STAGES: dict[str, Callable[[Search], object]] = {
     "apgd-ce": partial(run_apgd, loss="ce", steps=100),
@@ -22,6 +23,7 @@ STANDARD_STAGES: dict[str, Callable[[Search], object]] = {
 }
 
 
+@untraced
 def autoattack(
     model: Model,
     x: Tensor,

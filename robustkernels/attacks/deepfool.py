@@ -9,6 +9,7 @@ from robustkernels.attacks.borrowing import Model
 from robustkernels.attacks.engine import EngineOptions, open_engine
 from robustkernels.attacks.minimal import Goal
 from robustkernels.attacks.problem import Bounds
+from robustkernels.attacks.untraced import untraced
 from robustkernels.ops.deepfool_step import deepfool_step_
 
 # The authors add this share of the input's range to each distance, so that the steps cannot vanish.
@@ -17,6 +18,7 @@ _EXTRA = 1e-4
 _INWARD_FROM = 20
 
 
+@untraced
 def deepfool(
     model: Model,
     x: Tensor,

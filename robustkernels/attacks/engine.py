@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from robustkernels.attacks.borrowing import Model, borrowed, unwrap
-from robustkernels.attacks.fast_copy import FastCopy, is_worth_copying, make_fast_copy
+from robustkernels.attacks.fast_copy import is_worth_copying, make_fast_copy
 from robustkernels.attacks.outputs import are_probabilities, checked_scores, logits_behind
 from robustkernels.attacks.problem import Bounds, Problem
 from robustkernels.attacks.replay import Batched, Replay
@@ -22,10 +22,6 @@ from robustkernels.attacks.working_set import WorkingSet
 # From logits and per-sample tensors to: a value to ascend, its gradient, and success flags.
 Objective = Callable[..., tuple[Tensor, Tensor, Tensor]]
 
-# To stay in a CPU's cache, a batch runs in slices whose widest layer has this size per thread.
-_SLICE_BYTES = 1 << 21
-# Each slice reads all the weights again, so its activations must be this many times their size.
-_OUTWEIGH = 4
 _GPU_POLL_INTERVAL = 8
 
 
@@ -98,7 +94,7 @@ class Engine:
         # How many class gradients one vectorised backward pass may make.
         self._most_at_once = math.inf if self.fast_copy and not self._is_float16 else 0
         if self.fast_copy and self.fast_copy.activation_bytes and device.type == "cpu":
-            self._slice = _slice_size(self.fast_copy)
+            self._slice = self.fast_copy.slice_size
             self._most_at_once = min(self._most_at_once, 2 * self._slice)
 
     @property
@@ -318,11 +314,6 @@ class Engine:
         kind = self._device.type
         ambient = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
         return self.options.precision or ambient
-
-
-def _slice_size(copy: FastCopy) -> int:
-    in_cache = _SLICE_BYTES * max(torch.get_num_threads(), 2) // max(copy.activation_bytes)
-    return max(in_cache, _OUTWEIGH * copy.weight_bytes // sum(copy.activation_bytes), 1)
 
 
 @contextmanager

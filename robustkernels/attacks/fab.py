@@ -11,12 +11,14 @@ from robustkernels.attacks.borrowing import Model
 from robustkernels.attacks.engine import EngineOptions, Objective
 from robustkernels.attacks.problem import Bounds, Budget
 from robustkernels.attacks.search import Ball, Outcome, Search, copy_rows, open_search
+from robustkernels.attacks.untraced import untraced
 from robustkernels.ops.fab_step import fab_step_
 
 # An adversarial iterate steps back by this share of its way to the clean input.
 _RETREAT = 0.1
 
 
+@untraced
 def fab(
     model: Model,
     x: Tensor,

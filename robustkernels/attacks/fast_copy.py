@@ -20,6 +20,10 @@ from robustkernels.attacks.stem import Stem, is_thin
 _LAYERS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear)
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
+# To stay in a CPU's cache, a batch runs in slices whose widest layer has this size per thread.
+_SLICE_BYTES = 1 << 21
+# Each slice reads all the weights again, so its activations must be this many times their size.
+_OUTWEIGH = 4
 # After any of these, Python may take a path that the trace did not see.
 _READS_VALUES = frozenset(
     [
@@ -45,6 +49,12 @@ class FastCopy:
     activation_bytes: list[int]  # Of each convolution and linear layer, for one sample.
     weight_bytes: int
 
+    @property
+    def slice_size(self) -> int:
+        """How many samples to run at a time on a CPU."""
+        in_cache = _SLICE_BYTES * max(torch.get_num_threads(), 2) // max(self.activation_bytes)
+        return max(in_cache, _OUTWEIGH * self.weight_bytes // sum(self.activation_bytes), 1)
+
 
 def is_worth_copying(model: Model, sample_passes: int, features: int) -> bool:
     """A copy costs three samples' forward passes, and without BatchNorm it may gain little."""
@@ -55,12 +65,22 @@ def is_worth_copying(model: Model, sample_passes: int, features: int) -> bool:
     return sample_passes >= (8 if features >= 100_000 else 32)
 
 
+def channels_last_pays(device: torch.device, dtype: torch.dtype) -> bool:
+    """On a GPU it is known to only for the half types. On a CPU it needs oneDNN's kernels."""
+    if device.type != "cpu":
+        return dtype.itemsize == 2
+    if not torch.backends.mkldnn.is_available():
+        return False
+    if dtype == torch.bfloat16:
+        return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return dtype != torch.float16 or torch.ops.mkldnn._is_mkldnn_fp16_supported()
+
+
 def make_fast_copy(model: Model, x: Tensor, precision: torch.dtype | None) -> FastCopy | None:
     """None if the model cannot be copied, or the copy would not compute the same."""
     if not isinstance(model, nn.Module) or has_global_hooks():
         return None
-    # On a GPU, channels-last is known to pay only for the half types.
-    wants_channels_last = x.device.type == "cpu" or precision is not None or x.element_size() == 2
+    wants_channels_last = channels_last_pays(x.device, precision or x.dtype)
     try:
         with torch.no_grad():
             copy, trace = _copy_tree(model, {}), _Trace()

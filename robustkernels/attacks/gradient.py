@@ -12,6 +12,7 @@ from robustkernels.attacks.borrowing import Model
 from robustkernels.attacks.engine import Engine, EngineOptions, open_engine
 from robustkernels.attacks.objectives import Loss, make_objective
 from robustkernels.attacks.problem import Bounds, Budget
+from robustkernels.attacks.untraced import untraced
 from robustkernels.attacks.working_set import WorkingSet
 from robustkernels.ops.step import l2_step_, linf_step_
 
@@ -19,6 +20,7 @@ from robustkernels.ops.step import l2_step_, linf_step_
 _KL_START = 1 / 32
 
 
+@untraced
 def fgsm(
     model: Model,
     x: Tensor,
@@ -38,6 +40,7 @@ def fgsm(
     return _attack("fgsm", model, x, y, plan, bounds, mask, options)
 
 
+@untraced
 def bim(
     model: Model,
     x: Tensor,
@@ -60,6 +63,7 @@ def bim(
     return _attack("bim", model, x, y, plan, bounds, mask, options)
 
 
+@untraced
 def pgd(
     model: Model,
     x: Tensor,
@@ -89,6 +93,7 @@ def pgd(
     return _attack("pgd", model, x, y, plan, bounds, mask, options)
 
 
+@untraced
 def mim(
     model: Model,
     x: Tensor,

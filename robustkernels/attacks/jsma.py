@@ -9,10 +9,12 @@ from robustkernels.attacks.borrowing import Model
 from robustkernels.attacks.engine import EngineOptions, open_engine
 from robustkernels.attacks.minimal import Goal
 from robustkernels.attacks.problem import Bounds
+from robustkernels.attacks.untraced import untraced
 from robustkernels.ops.attack_loss import attack_loss
 from robustkernels.ops.jsma_step import jsma_step_
 
 
+@untraced
 def jsma(
     model: Model,
     x: Tensor,

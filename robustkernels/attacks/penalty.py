@@ -10,10 +10,12 @@ from robustkernels.attacks.borrowing import Model
 from robustkernels.attacks.engine import EngineOptions, open_engine
 from robustkernels.attacks.penalty_search import Optimiser, search
 from robustkernels.attacks.problem import Bounds, Budget
+from robustkernels.attacks.untraced import untraced
 from robustkernels.attacks.working_set import WorkingSet
 from robustkernels.ops.penalty_step import carlini_wagner_step_, ead_step_
 
 
+@untraced
 def carlini_wagner(
     model: Model,
     x: Tensor,
@@ -44,6 +46,7 @@ def carlini_wagner(
         return search(engine, optimiser, search_steps, c, confidence, abort_early, targeted)
 
 
+@untraced
 def ead(
     model: Model,
     x: Tensor,

@@ -15,6 +15,7 @@ from robustkernels.attacks.keyed_noise import derived_seed
 from robustkernels.attacks.objectives import Loss, make_objective
 from robustkernels.attacks.problem import Bounds, Budget
 from robustkernels.attacks.search import Ball, Outcome, Search, copy_rows, open_search
+from robustkernels.attacks.untraced import untraced
 from robustkernels.attacks.working_set import WorkingSet
 
 # A window covers this share of the image at first, and half as much after each of these queries.
@@ -24,6 +25,7 @@ _L2_TILES = 5  # Along the shorter side of the first perturbation.
 _TINY = 1e-12
 
 
+@untraced
 def square(
     model: Model,
     x: Tensor,

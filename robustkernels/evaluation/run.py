@@ -15,6 +15,7 @@ from robustkernels.attacks.borrowing import Model
 from robustkernels.attacks.engine import EngineOptions, open_engine
 from robustkernels.attacks.keyed_noise import derived_seed
 from robustkernels.attacks.problem import Bounds, Budget
+from robustkernels.attacks.untraced import untraced
 from robustkernels.data import Data
 from robustkernels.data.files import Location
 from robustkernels.evaluation.checks import warnings_from
@@ -34,6 +35,7 @@ _OTHER_DATA = (
 _PASSES_PER_SAMPLE = 100  # Roughly, for the engine to weigh its set-up against.
 
 
+@untraced
 def evaluate(
     model: Model,
     data: Data,

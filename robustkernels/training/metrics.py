@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor, nn
 
+from robustkernels.attacks.borrowing import Model
+from robustkernels.attacks.fast_copy import is_worth_copying, make_fast_copy
 from robustkernels.data import Data, as_batches
 from robustkernels.models.modes import in_mode
 from robustkernels.training.adversaries.adversary import Attack
@@ -40,11 +42,13 @@ def count_right(
     """How many images there are, how many are right, and how many also after each attack."""
     device = device_of(model)
     counts, seen = torch.zeros(1 + len(attacks), dtype=torch.long, device=device), 0
+    score = None
     with in_mode(model, training=False):
         for images, labels in batches:
             x, y = images.to(device), labels.to(device)
-            clean = _is_right(model, x, y)
-            attacked = [clean & _is_right(model, attack(model, x, y), y) for attack in attacks]
+            score = score or _fastest_form(model, x)
+            clean = _is_right(score, x, y)
+            attacked = [clean & _is_right(score, attack(model, x, y), y) for attack in attacks]
             counts += torch.stack([clean, *attacked]).sum(1)
             seen += len(y)
     return [seen, *counts.tolist()]
@@ -54,8 +58,17 @@ def device_of(model: nn.Module) -> torch.device:
     return next((weight.device for weight in model.parameters()), torch.device("cpu"))
 
 
+def _fastest_form(model: nn.Module, x: Tensor) -> Model:
+    """On a CPU, the attack engine's private copy in cache-sized slices, where there is one."""
+    pays = x.is_cpu and is_worth_copying(model, len(x), x[:1].numel())
+    copy = make_fast_copy(model, x, None) if pays else None
+    if copy is None or not copy.activation_bytes:
+        return model
+    return lambda batch: torch.cat([copy.model(part) for part in batch.split(copy.slice_size)])
+
+
 @torch.no_grad()
-def _is_right(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+def _is_right(model: Model, x: Tensor, y: Tensor) -> Tensor:
     logits: Tensor = model(x)
     # argmax takes a NaN for the largest value, which must not pass for a right answer.
     return (logits.argmax(dim=1) == y) & ~logits.isnan().any(dim=1)

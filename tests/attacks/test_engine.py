@@ -268,3 +268,17 @@ def test_steps_between_polls_do_not_wait_for_the_device(run):
             )
         counts.append(reads.count)
     assert counts[0] == counts[1] > 0
+
+
+@pytest.mark.parametrize("attack", [attacks.pgd, attacks.square])
+def test_an_attack_in_a_compiled_function_is_not_traced(attack):
+    model = nn.Sequential(nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(16, 3))
+    x, graphs = torch.rand(8, 1, 4, 4), []
+
+    def step():
+        return 2 * attack(model, x, eps=0.9, generator=torch.Generator().manual_seed(0))
+
+    torch.compiler.reset()
+    compiled = torch.compile(step, backend=lambda graph, _: graphs.append(graph) or graph)
+    assert torch.equal(compiled(), step()) and torch.equal(compiled(), step())
+    assert len(graphs) == 1

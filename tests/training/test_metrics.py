@@ -20,3 +20,11 @@ def test_an_attack_cannot_turn_a_mistake_into_a_success():
 
 def test_nan_is_never_right():
     assert accuracy(nn.Identity(), (LOGITS * torch.nan, LABELS)) == 0
+
+
+def test_a_batch_that_runs_folded_and_in_slices_is_scored_as_by_the_model(resnet, digits):
+    x = nn.functional.interpolate(digits.test.images, size=64)
+    resnet(x)  # Gives BatchNorm statistics that are worth folding.
+    labels = resnet.eval()(x).argmax(1)
+    labels[300:] = (labels[300:] + 1) % 10
+    assert accuracy(resnet, (x, labels), batch_size=360) == 300 / 360

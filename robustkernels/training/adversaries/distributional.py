@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from robustkernels.attacks.untraced import untraced
 from robustkernels.ops.attack_loss import attack_loss
 from robustkernels.training.adversaries.adversary import Adversary, check_counts, check_sizes
 
@@ -30,6 +31,7 @@ class Distributional(Adversary):
         check_counts(self, steps=self.steps, samples=self.samples)
         check_sizes(self, rate=self.rate, entropy=self.entropy)
 
+    @untraced
     def __call__(self, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
         with self._engine(model, x, y, self.steps * self.samples) as engine:
             problem, labels = engine.problem, engine.labels(targeted=False)

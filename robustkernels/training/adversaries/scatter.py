@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from robustkernels.attacks.gradient import ball_noise
+from robustkernels.attacks.untraced import untraced
 from robustkernels.ops.step import linf_step_
 from robustkernels.training.adversaries.adversary import Adversary, check_counts
 
@@ -35,6 +36,7 @@ class Scatter(Adversary):
                 f"not {self.regularization}"
             )
 
+    @untraced
     def __call__(self, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
         with self._engine(model, x, y, passes=2) as engine:
             problem = engine.problem

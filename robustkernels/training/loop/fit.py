@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from robustkernels.attacks.fast_copy import channels_last_pays
 from robustkernels.attacks.outputs import checked_scores
 from robustkernels.data import Data, ImageSet
 from robustkernels.data.files import Location
@@ -128,7 +129,7 @@ def fit(
         method.prepare(model)
         x, y = (tensor[:2].to(device) for tensor in feed.example())
         _rehearse(network, method, x, y, source.labels if isinstance(source, ImageSet) else y)
-        pays = device.type == "cpu" or half is not None
+        pays = channels_last_pays(device, half or x.dtype)
         if channels_last and pays and parallel_wrapper(model) is None:
             stack.enter_context(in_channels_last(network, optimizer, x))
         stack.enter_context(in_mode(model, training=True))
