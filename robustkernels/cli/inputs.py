@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset, Subset
 
+from robustkernels.attacks.outputs import checked_scores
 from robustkernels.data import NAMES, ImageFolder, ImageSet, load_named, load_npz
 from robustkernels.models import load_checkpoint, load_weights
 
@@ -61,7 +62,12 @@ def add_model_and_data(parser: argparse.ArgumentParser) -> None:
     add("--split", choices=["train", "test"], help="of a named data set; default: test")
     add("--grey", action="store_true", help="read an image folder as one channel, not RGB")
     add("--size", type=count, help="resize the central square of an image folder's images to this")
-    add("--limit", type=count, metavar="N", help="only the first N images")
+    add(
+        "--limit",
+        type=count,
+        metavar="N",
+        help="the first N images; of a folder, N evenly",
+    )
     add(
         "--bounds",
         type=number,
@@ -88,23 +94,33 @@ def read_model_and_data(arguments: argparse.Namespace) -> tuple[nn.Module, Datas
     if not len(data):
         raise ValueError(f"{arguments.data} holds no images")
     model.to(device).eval()
-    check_fits(model, data[0][0].to(device), arguments.data)
+    check_fits(model, data, arguments.data, device)
     if arguments.limit is None or arguments.limit >= len(data):
         return model, data
     if isinstance(data, ImageSet):
         return model, ImageSet(*data[: arguments.limit])
-    return model, Subset(data, range(arguments.limit))
+    # A folder is in the order of its classes, so its first images would all be of one.
+    return model, Subset(data, [n * len(data) // arguments.limit for n in range(arguments.limit)])
 
 
-def check_fits(model: nn.Module, image: torch.Tensor, data: str) -> None:
+def check_fits(model: nn.Module, data: Dataset[Any], name: str, device: torch.device) -> None:
+    image = data[0][0].to(device)
     try:
         with torch.no_grad():
-            model(torch.stack([image] * 2))
+            logits = model(torch.stack([image] * 2))
     except RuntimeError as error:
         raise ValueError(
-            f"the model fails on the images of {data}, which are {image.dtype} of shape "
+            f"the model fails on the images of {name}, which are {image.dtype} of shape "
             f"{list(image.shape)}: {error}"
         ) from error
+    folder = data.dataset if isinstance(data, Subset) else data
+    if isinstance(folder, ImageFolder):
+        classes, subfolders = checked_scores(name, logits, 2).shape[1], len(folder.classes)
+        if classes != subfolders:  # A missing one would shift the labels of all after it.
+            raise ValueError(
+                f"the model has {classes} classes, but {name} has {subfolders} subfolders. They "
+                "are numbered in sorted order, so each class needs one, even if it is empty"
+            )
 
 
 def check_outputs(*paths: Path | None) -> None:

@@ -49,7 +49,7 @@ def run(arguments: argparse.Namespace) -> None:
         if view.download and ranks.count > 1:  # One download, not one for each rank.
             from_leader(ranks, lambda: _read_data(view)[1])
         device, (data, classes) = inputs.read_device(view), _read_data(view)
-        model = _make_model(recipe, data[0][0], classes, settings["seed"]).to(device)
+        model = _make_model(recipe, data, classes, settings["seed"]).to(device)
         teacher = _read_teacher(view.teacher, recipe) if view.teacher else None
         out = from_leader(ranks, lambda: _open_folder(settings, recipe, bool(arguments.resume)))
     if ranks.rank == 0:
@@ -111,8 +111,9 @@ def _read_data(arguments: argparse.Namespace) -> tuple[Dataset[Any], int]:
     return few, classes
 
 
-def _make_model(recipe: Recipe, image: torch.Tensor, classes: int, seed: int) -> nn.Module:
-    with seeded(seed, torch.device("cpu")):
+def _make_model(recipe: Recipe, data: Dataset[Any], classes: int, seed: int) -> nn.Module:
+    image, cpu = data[0][0], torch.device("cpu")
+    with seeded(seed, cpu):
         model = inputs.own_model(recipe.model)
         if model is None:
             return recipe.make_model(image.shape, classes).to(image.dtype)
@@ -120,7 +121,7 @@ def _make_model(recipe: Recipe, image: torch.Tensor, classes: int, seed: int) ->
         raise ValueError(f"variant and members are for our models; build them in {recipe.model}")
     if isinstance(recipe.make_method(model).loss, Diversity) and not hasattr(model, "branches"):
         raise ValueError(f"the diversity loss needs branches(x), which {recipe.model} lacks")
-    inputs.check_fits(model.eval(), image, "the data")
+    inputs.check_fits(model.eval(), data, "the data", cpu)
     return model
 
 
@@ -169,9 +170,12 @@ def _summary(history: list[Epoch], settings: Settings, recipe: Recipe, out: Path
         lines.append(f"Catastrophic overfitting began in epoch {collapsed[0]}")
     checkpoint = out / (LAST if best is None else BEST)
     lines.append(f"The model is in {checkpoint}")
-    if recipe.is_adversarial and settings["data"] in NAMES:
+    if recipe.is_adversarial:
         model = [recipe.model, "--weights"] if ":" in recipe.model else []
-        words = [*model, str(checkpoint), "--data", settings["data"], "--eps", f"{recipe.eps:.6g}"]
+        data = settings["data"] if settings["data"] in NAMES else "YOUR_TEST_DATA"
+        words = [*model, str(checkpoint), "--data", data, "--eps", f"{recipe.eps:.6g}"]
+        words += ["--size", str(settings["size"])] if settings.get("size") else []
+        words += ["--grey"] if settings.get("grey") else []
         words += ["--data-dir", settings["data_dir"]] if "data_dir" in settings else []
         words += ["--norm", recipe.norm] if recipe.norm else []
         lines.append(f"To test it: robustkernels evaluate {shlex.join(words)}")

@@ -42,7 +42,7 @@ def load_checkpoint(path: Location, model: nn.Module | None = None) -> Checkpoin
     elif record["architecture"] is None:
         raise ValueError(
             f"{path} holds a model that is not one of rk.models, so it cannot be rebuilt: "
-            "supply the model, and load these weights into it"
+            "supply the model, and load these weights into it (module:function --weights FILE)"
         )
     else:
         model = _fill(build(record["architecture"]), tensors, path, keep_dtypes=True).eval()

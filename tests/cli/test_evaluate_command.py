@@ -1,5 +1,6 @@
 """`robustkernels evaluate` and `attack`."""
 
+import shutil
 import sys
 from pathlib import Path
 
@@ -112,3 +113,16 @@ def test_bad_input_gets_one_line(arguments, cause, capsys):
         sys.exit(main([*arguments.split(), "--quiet"]))
     (line,) = capsys.readouterr().err.splitlines()
     assert stop.value.code in (1, 2) and cause in line
+
+
+def test_a_folder_that_lacks_a_class_is_refused(capsys):
+    shutil.rmtree("images/3")
+    assert main(["evaluate", "ours.safetensors", "--data", "images", "--grey", "--eps", "0.1"]) == 1
+    assert "has 10 classes, but images has 9 subfolders" in capsys.readouterr().err
+
+
+def test_a_limit_on_a_folder_reaches_its_last_classes():
+    flags = "--data images --grey --limit 5 --eps 0.1 --output r.json --quiet"
+    assert main(["evaluate", "ours.safetensors", *flags.split()]) == 0
+    labels = rk.evaluation.Report.load("r.json").samples.label
+    assert len(labels) == 5 and max(labels) >= 7

@@ -131,3 +131,12 @@ def test_a_bad_setting_is_named(make, message):
 def test_soft_labels_are_refused(resnet, batch):
     with pytest.raises(TypeError, match="not soft labels"):
         next(Standard().losses(resnet, batch[0], F.one_hot(batch[1], 10).float()))
+
+
+def test_trades_trains_the_exits_of_a_compiled_model(multi_exit, batch):
+    method = training.TRADES(0.1, steps=1, loss=training.Diversity())
+    models = torch.compile(multi_exit, backend="aot_eager"), copy.deepcopy(multi_exit)
+    for model in models:
+        torch.manual_seed(0)
+        method.step(model, torch.optim.SGD(model.parameters(), 0.1), *batch)
+    torch.testing.assert_close(multi_exit.state_dict(), models[1].state_dict())

@@ -68,3 +68,13 @@ def test_catastrophic_overfitting_is_reported_once_after_the_ramp(stop, epochs):
         history = rk.fit(Overfitted(), data, method=FastAT(0.2), epochs=3, **options)
     assert [epoch.catastrophic_overfitting for epoch in history] == [False, True, True][:epochs]
     assert len(caught) == 1 and caught[0].filename == __file__
+
+
+def test_against_several_steps_only_a_collapse_is_overfitting(linear, batch, monkeypatch):
+    scores = iter([Scores(0.8, 0.03, 0.4), Scores(0.9, 0.2, 0.6), Scores(0.9, 0.05, 0.7)])
+    validator = "robustkernels.training.loop.validation.Validator.__call__"
+    monkeypatch.setattr(validator, lambda *_: next(scores))
+    options = dict(method=PGDAT(0.1, steps=3), epochs=3, validation=batch, progress=False)
+    with pytest.warns(CatastrophicOverfitting, match="epoch 3"):
+        history = rk.fit(linear, batch, **options)
+    assert [epoch.catastrophic_overfitting for epoch in history] == [False, False, True]

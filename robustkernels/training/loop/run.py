@@ -171,7 +171,7 @@ class Run:
             robust_accuracy=scores.robust,
             one_step_accuracy=scores.one_step,
             # Any model shows that gap in a wider ball than it has trained in.
-            catastrophic_overfitting=share == 1 and scores.shows_overfitting,
+            catastrophic_overfitting=share == 1 and self._has_overfitted(scores),
             best=self._is_best(scores),
         )
         if self.on_epoch:
@@ -191,6 +191,12 @@ class Run:
                 CatastrophicOverfitting,
                 stacklevel=4,
             )
+
+    def _has_overfitted(self, scores: Scores) -> bool:
+        """A model that is not robust yet shows the gap too. Against several steps that passes."""
+        peak = max((epoch.robust_accuracy or 0 for epoch in self.state.history), default=0)
+        is_one_step = getattr(self.method.attack, "steps", 1) == 1
+        return scores.shows_overfitting and (is_one_step or (scores.robust or 0) < peak / 2)
 
     def _is_best(self, scores: Scores) -> bool:
         """By robust accuracy if there is an attack, and then by clean. A tie goes to the later."""

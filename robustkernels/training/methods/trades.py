@@ -34,6 +34,7 @@ class TRADES(Method):
         self.beta = beta
 
     def objective(self, model: nn.Module, x: Tensor, y: Tensor, x_adv: Tensor) -> Tensor:
-        outputs = self.loss.outputs(model, x)
-        divergence = feature_kl(self.loss.logits(outputs), model(x_adv))
+        # One way for both: a compiled pass overwrites statistics that an eager one has saved.
+        outputs, attacked = self.loss.outputs(model, x), self.loss.outputs(model, x_adv)
+        divergence = feature_kl(self.loss.logits(outputs), self.loss.logits(attacked))
         return self.loss(outputs, y) + self.beta * divergence
