@@ -3,6 +3,7 @@ project(robustkernels LANGUAGES CXX)
 
 set(RK_CUDA AUTO CACHE STRING "Build the CUDA kernels: AUTO (whenever nvcc is found), ON or OFF")
 option(RK_EMULATOR "Build the emulator that runs the CUDA kernels on a CPU, for tests" OFF)
+option(RK_SANITIZE "Build the C++ with AddressSanitizer and UBSan, for tests" OFF)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -12,6 +13,9 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 # The loops are vectorised by hand; -O3 only doubles the build time.
 set(CMAKE_CXX_FLAGS_RELEASE "-O2")
 include_directories(csrc)
+if(RK_SANITIZE)
+  set(CMAKE_CXX_FLAGS_RELEASE "-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all")
+endif()
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 execute_process(
@@ -39,6 +43,9 @@ function(add_instruction_set name)
   # GCC 12 reports its own AVX-512 header as reading uninitialised values.
   target_compile_options(cpu_${name} PRIVATE ${ARGN} -fno-math-errno -ffp-contract=fast -Wall -Wextra
                          $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)
+  # It also stops flattening at an always-inline function, and would make a call for each register.
+  target_compile_options(cpu_${name} PRIVATE $<$<CXX_COMPILER_ID:GNU>:--param=max-inline-insns-single=1000
+                         --param=large-function-growth=1000 --param=inline-unit-growth=200>)
   target_link_libraries(_kernels PRIVATE cpu_${name})
 endfunction()
 

@@ -56,9 +56,6 @@ def methods(device):
 def scale(device):
     """How much longer, and how much more memory, ten times the size takes."""
 
-    def model_for(shape):
-        return rk.models.CifarResNet(8, width=4).to(device).eval()
-
     def loss(op, shape):
         logits = torch.randn(shape, device=device, requires_grad=True)
         other = torch.zeros(shape[0], dtype=torch.long, device=device)
@@ -66,7 +63,8 @@ def scale(device):
         return lambda: torch.autograd.grad(getattr(rk, op)(logits, other), logits)
 
     def job(function, images, shape=(3, 16, 16), **settings):
-        model, (x, _) = model_for(shape), _images(images, shape, 10, device)
+        model = rk.models.CifarResNet(8, width=4).to(device).eval()
+        x, _ = _images(images, shape, 10, device)
         y = model(x).argmin(1) if function is rk.attacks.jsma else model(x).argmax(1)
         if function in (rk.evaluate, rk.fit):
             return lambda: function(model, (x, y), progress=False, **settings)
@@ -82,7 +80,7 @@ def scale(device):
         "C&W, batch": lambda k: job(attacks.carlini_wagner, 128 * k, steps=10, search_steps=1),
         "DeepFool, batch": lambda k: job(attacks.deepfool, 128 * k, steps=3),
         "JSMA, pixels": lambda k: job(attacks.jsma, 32, (3, 32, 32 * k), gamma=0.005 / k),
-        "evaluate, images": lambda k: job(rk.evaluate, 256 * k, eps=1e-4),
+        "evaluate, images": lambda k: job(rk.evaluate, 32 * k, eps=1e-4, batch_size=32),
         "fit, images": lambda k: job(rk.fit, 512 * k, epochs=1, validation=None),
     }.items():
         calls = make(1), make(10)

@@ -15,6 +15,8 @@ constexpr int64_t kChunkWidth = 1 << 15;
 constexpr int64_t kWidestWholeRow = 1 << 18;
 // Sample lanes add up a row in float32 from end to end.
 constexpr int64_t kWidestSampleLaneSide = 128;
+// In a smaller batch, one more row would be a fair part of the input's memory.
+constexpr int64_t kFewestToShareRow = 16;
 
 class ScratchMemory {
  public:
@@ -68,8 +70,9 @@ class Launcher {
     Kernel op = static_cast<const Kernel&>(arguments);
     const auto operands = op.operands();
     for (const Operand* operand : operands.item) {
-      const bool is_shared = operand->data && operand->sample_stride == 0 && op.samples > 1;
-      if (is_shared && !op.is_double && !is_plain_floats(*operand)) {
+      const bool is_shared = operand->data && operand->sample_stride == 0;
+      if (is_shared && op.samples >= kFewestToShareRow && !op.is_double &&
+          !is_plain_floats(*operand)) {
         write_out_shared_row(*const_cast<Operand*>(operand), host);
       }
     }

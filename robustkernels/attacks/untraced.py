@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-import torch
+from torch._compile import _disable_dynamo
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -20,5 +20,5 @@ def untraced(function: Function) -> Function:
             return function(*args, **kwargs)
         return hidden(*args, **kwargs)
 
-    hidden = torch._disable_dynamo(function)
+    hidden = _disable_dynamo(function)
     return cast(Function, call)

@@ -221,6 +221,11 @@ def test_allocates_nothing_of_the_input_size(name):
     assert allocated_bytes(lambda: getattr(rk, name)(**inputs, **options)) < 1000
 
 
+def test_what_a_large_batch_shares_takes_the_memory_of_one_sample(name):
+    inputs, options = make(64, 3, 8, 8), BUDGET | {"bounds": ([0, 0.1, 0.2], 1)}
+    assert allocated_bytes(lambda: getattr(rk, name)(**inputs, **options)) < 2 * 3 * 8 * 8 * 4
+
+
 @pytest.mark.parametrize("written", ["x_adv", "momentum"])
 def test_autograd_sees_the_write(device, name, written):
     inputs = placed(make(2, 5, momentum=True), device)
