@@ -140,7 +140,7 @@ def from_flags(arguments: argparse.Namespace) -> Settings:
 
 def from_file(path: Path) -> Settings:
     try:
-        table = tomllib.loads(path.read_text(encoding="utf-8"))
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except ValueError as error:
         raise ValueError(
             f'{path} is not TOML: {error}. Put text and fractions in quotes, as in eps = "8/255"'

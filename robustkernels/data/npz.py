@@ -27,6 +27,8 @@ def load_npz(path: Location) -> ImageSet:
         raise ValueError(
             f"{source}: x must be rows of floats or bytes, not {x.dtype} of shape {list(x.shape)}"
         )
+    if y.shape[1:] == (1,):  # As Keras gives CIFAR's labels.
+        y = y[:, 0]
     try:
         return ImageSet(x / 255 if x.dtype == torch.uint8 else x.float(), y)
     except (TypeError, ValueError) as error:

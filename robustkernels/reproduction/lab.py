@@ -26,6 +26,7 @@ from robustkernels.reproduction.contenders import Contender
 from robustkernels.reproduction.protocols import Probe
 from robustkernels.training import Epoch, accuracy, fit_recipe
 from robustkernels.training.loop.folder import BEST
+from robustkernels.training.recipes.train import holds_run
 
 _BATCH_SIZE = 250
 CURVE_EPS = 8 / 255
@@ -90,8 +91,8 @@ class Trial:
         recipe = {name: value for name, value in asdict(self.recipe).items() if value is not None}
         sizes = dict(train_images=len(lab.train), validation_images=lab.budget.validation_images)
         self.settings = json.loads(json.dumps(recipe | sizes))  # As they will be read back.
-        if (path := self.folder / "settings.json").exists():
-            saved = read_json(path)
+        if holds_run(self.folder):
+            saved = read_json(self.folder / "settings.json")
             for name in sorted({*saved, *self.settings}):
                 if saved.get(name) != self.settings.get(name):
                     raise ValueError(

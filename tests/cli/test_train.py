@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import robustkernels as rk
-from robustkernels.cli import main
+from robustkernels.cli import main, train_settings
 from robustkernels.models import load_checkpoint
 from robustkernels.training.recipes.recipe import METHODS
 from tests.training.kit import assert_same_weights
@@ -149,3 +149,8 @@ def test_an_old_run_is_kept_and_a_failed_start_blocks_nothing(capsys):
 def test_bad_input_gets_one_line(words, toml, cause, capsys):
     Path("run.toml").write_text(toml)
     assert cause in error_of(f"run.toml {words}", capsys)
+
+
+def test_a_file_saved_by_notepad_reads_as_a_clean_one(tmp_path):
+    (tmp_path / "run.toml").write_bytes(b'\xef\xbb\xbfdata = "digits"\r\neps = "1/4"\r\n')
+    assert train_settings.from_file(tmp_path / "run.toml") == {"data": "digits", "eps": 0.25}

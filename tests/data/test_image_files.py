@@ -102,3 +102,8 @@ def test_a_large_jpeg_gives_the_picture_of_its_full_decoding(tmp_path):
     Image.open(tmp_path / "a/1.jpg").save(tmp_path / "a/2.bmp")
     (reduced, _), (whole, _) = data.ImageFolder(tmp_path, size=48)
     assert (reduced - whole).abs().mean() < 2 / 255  # It may be stretched by part of a pixel.
+
+
+def test_labels_in_a_column_are_the_same_labels(tmp_path):
+    np.savez(tmp_path / "set.npz", x=np.zeros((3, 2)), y=np.array([[2], [0], [1]], np.uint8))
+    assert data.load_npz(tmp_path / "set.npz").labels.tolist() == [2, 0, 1]

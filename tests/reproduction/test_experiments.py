@@ -73,6 +73,13 @@ def test_results_of_another_budget_are_never_mixed_in(lab):
         lab.trials(contenders.PLAIN)
 
 
+def test_a_budget_that_was_refused_can_be_corrected(lab):
+    too_few = replace(lab, budget=replace(lab.budget, train_images=30))
+    with pytest.raises(ValueError, match="cannot hold 40 of 30"):
+        too_few.trials(contenders.PLAIN)[0].history()
+    assert len(lab.trials(contenders.PLAIN)[0].history()) == 2
+
+
 def test_the_printed_loss_adds_what_ours_subtracts():
     logits, labels = torch.randn(8, 3, 10), torch.arange(8)
     neither, ours, printed = (
