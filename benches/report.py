@@ -50,7 +50,8 @@ def row(op, shape, entries, seconds_of, device, copy_rate):
     cells = [f"`{op}`", shape, f"{fused * 1e6:.1f}", f"{empty * 1e6:.1f}"]
     for name in ("eager", "compiled", "same bytes"):
         cells.append(f"{seconds[name] / fused:.2f}x" if name in seconds else "")
-    peaks = [entries[name]["extra_info"]["peak"] for name in ("fused", "eager", "compiled")]
+    timed = [name for name in ("fused", "eager", "compiled") if name in entries]
+    peaks = [entries[name]["extra_info"]["peak"] for name in timed]
     cells.append(" / ".join(f"{peak / 2**20:.2f}" for peak in peaks))
     if device == "cuda":
         share = facts.get("moved", 0) / fused / copy_rate
@@ -74,7 +75,7 @@ def table(results, seconds_of):
     rows = [
         row(op, shape, entries, seconds_of, device, copy_rate)
         for (op, shape), entries in groups.items()
-        if {"fused", "eager", "compiled"} <= entries.keys() and seconds_of(entries["fused"])
+        if {"fused", "eager"} <= entries.keys() and seconds_of(entries["fused"])
     ]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, ["---"] * len(header), *rows])
 
