@@ -11,6 +11,7 @@
 #include "ops/jsma_step.h"
 #include "ops/penalty_step.h"
 #include "ops/scale_rows.h"
+#include "ops/square_step.h"
 #include "ops/step.h"
 
 namespace rk {
@@ -30,7 +31,7 @@ struct OpList {
 
 using AllOps = OpList<BranchAverage, BranchAverageBackward, Diversity, ScaleRows, FeatureKl,
                       FeatureKlBackward, LinfStep, L2Step, AttackLoss, CarliniWagnerStep, EadStep,
-                      JsmaStep, DeepFoolStep, FabStep>;
+                      JsmaStep, DeepFoolStep, FabStep, SquareStep>;
 
 // What a backend may ask of the framework during one call.
 class Host {

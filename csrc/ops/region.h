@@ -21,10 +21,11 @@ class RegionRows {
   const bool has_lower, has_upper, has_mask;
 
  public:
-  RK_KERNEL RegionRows(G& g, const Region& region)
-      : lower_row(g.read(region.lower)),
-        upper_row(g.read(region.upper)),
-        mask_row(g.read(region.mask)),
+  // Its rows start at feature `first`.
+  RK_KERNEL RegionRows(G& g, const Region& region, int64_t first = 0)
+      : lower_row(g.read(region.lower).from(region.lower.data ? first : 0)),
+        upper_row(g.read(region.upper).from(region.upper.data ? first : 0)),
+        mask_row(g.read(region.mask).from(region.mask.data ? first : 0)),
         lower_value(region.lower_value),
         upper_value(region.upper_value),
         has_lower(region.lower.data),

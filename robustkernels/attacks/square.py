@@ -4,7 +4,7 @@ import bisect
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,12 +17,12 @@ from robustkernels.attacks.problem import Bounds, Budget
 from robustkernels.attacks.search import Ball, Outcome, Search, copy_rows, open_search
 from robustkernels.attacks.untraced import untraced
 from robustkernels.attacks.working_set import WorkingSet
+from robustkernels.ops.square_step import square_step_
 
 # A window covers this share of the image at first, and half as much after each of these queries.
 _FIRST_SHARE = 0.8
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 _L2_TILES = 5  # Along the shorter side of the first perturbation.
-_TINY = 1e-12
 
 
 @untraced
@@ -100,24 +100,31 @@ def wander(
     """One run from each row of `start`. `queries` are places in the schedule of window sizes."""
     engine, outcome = search.engine, Outcome.at(start)
     value, _, success = objective(engine.logits(start), search.labels[samples])
-    batch = search.working_set(samples, x_adv=start.clone(), value=value.nan_to_num(-math.inf))
-    moves = (_LinfMoves if search.norm == "linf" else _L2Moves)(search, batch)
+    batch = search.working_set(
+        samples,
+        x_adv=start.clone(),  # The last candidate. The next step keeps it if it was accepted.
+        best=torch.empty_like(start),
+        accepted=torch.ones_like(success),
+        value=value.nan_to_num(-math.inf),
+    )
     for proposal in _proposals(search, queries, purpose):
         batch.finish(success, *zip(outcome, (batch.x_adv, batch.value, success), strict=True))
         if not batch.shrink():
             return outcome
-        candidates, changed = moves.apply(proposal)
+        is_new = _move(search, batch, proposal)
+        # A window may be set already. Only a CPU can list the others without waiting.
+        changed = is_new.nonzero()[:, 0] if is_new.is_cpu else None
         if changed is None or len(changed) == len(batch):
-            value, _, success = objective(engine.logits(candidates), batch.labels)
+            value, _, success = objective(engine.logits(batch.x_adv), batch.labels)
         else:
             value, success = batch.value.clone(), torch.zeros_like(batch.running)
             if len(changed):
-                logits = engine.logits(candidates.index_select(0, changed))
+                logits = engine.logits(batch.x_adv.index_select(0, changed))
                 value[changed], _, success[changed] = objective(logits, batch.labels[changed])
-        accepted = (value > batch.value) | success
-        batch.value = torch.where(accepted, value, batch.value)
-        moves.keep(accepted)
-    batch.finish(batch.running, *zip(outcome, (batch.x_adv, batch.value, success), strict=True))
+        batch.accepted = (value > batch.value) | success
+        batch.value = torch.where(batch.accepted, value, batch.value)
+    copy_rows(batch.best, batch.x_adv, batch.accepted)
+    batch.finish(batch.running, *zip(outcome, (batch.best, batch.value, success), strict=True))
     return outcome
 
 
@@ -145,65 +152,28 @@ def _proposals(search: Search, queries: Sequence[int], purpose: object) -> Itera
         for place, room in zip(places, (height, width) * 2, strict=True):
             first = int(place * (room - min(side, room) + 1))
             spans.append(slice(first, first + side))
-        whole = slice(None), slice(None)
-        yield _Proposal((*whole, *spans[:2]), (*whole, *spans[2:]), signs, turn < 0.5)
+        yield _Proposal((slice(None), *spans[:2]), (slice(None), *spans[2:]), signs, turn < 0.5)
 
 
-class _LinfMoves:
-    """Sets a window of each channel to one end of its range. Nothing outside it is touched."""
+def _move(search: Search, batch: WorkingSet, proposal: _Proposal) -> Tensor:
+    """Makes the next candidates, and says which are new.
 
-    def __init__(self, search: Search, batch: WorkingSet) -> None:
-        self.batch, self.shape = batch, (-1, *search.image_shape)
-        ones = torch.ones_like(batch.clean)
-        batch.high = search.step(batch, batch.clean.clone(), ones, batch.eps).view(self.shape)
-        batch.low = search.step(batch, batch.clean.clone(), -ones, batch.eps).view(self.shape)
-
-    def apply(self, proposal: _Proposal) -> tuple[Tensor, Tensor | None]:
-        """The candidates, and on a CPU which of them are new: a window may be set already."""
-        batch, window = self.batch, proposal.window
-        self.window = batch.x_adv.view(self.shape)[window]
-        self.before = self.window.clone()
-        self.window.copy_(torch.where(proposal.signs > 0, batch.high[window], batch.low[window]))
-        if not batch.x_adv.is_cpu:
-            return batch.x_adv, None
-        return batch.x_adv, (self.window != self.before).flatten(1).any(1).nonzero()[:, 0]
-
-    def keep(self, accepted: Tensor) -> None:
-        self.window.copy_(torch.where(accepted.view(-1, 1, 1, 1), self.window, self.before))
-
-
-class _L2Moves:
-    """Moves the budget of one window, and whatever clipping has freed, into a bump in another."""
-
-    def __init__(self, search: Search, batch: WorkingSet) -> None:
-        self.search, self.batch, self.shape = search, batch, (-1, *search.image_shape)
-
-    def apply(self, proposal: _Proposal) -> tuple[Tensor, None]:
-        batch = self.batch
-        rows = batch.x_adv - batch.clean
-        shift, eps = rows.view(self.shape), batch.eps.view(-1, 1, 1, 1)
-        window, donor = shift[proposal.window], shift[proposal.donor]
-        used, length = _length(shift, (1, 2, 3)), _length(window)
-        unused = (eps * eps).addcmul_(used, used, value=-1).clamp_min_(0).div_(shift.shape[1])
-        dipole = _dipole(*window.shape[2:], proposal.turned, rows.device)
-        bump = (window / (length + _TINY)).addcmul_(dipole, proposal.signs)
-        if batch.mask is not None:
-            bump *= batch.mask.view(self.shape)[proposal.window]
-        window.zero_()  # So that an overlap is not counted twice.
-        length = length.hypot_(_length(donor)).hypot_(unused.sqrt_())
-        donor.zero_()
-        torch.mul(bump, length.div_(_length(bump).add_(_TINY)), out=window)
-        # The budget is now used exactly, so the projection only clips and undoes rounding.
-        self.candidate = self.search.step(batch, rows.add_(batch.clean), batch.clean, 0.0)
-        return self.candidate, None
-
-    def keep(self, accepted: Tensor) -> None:
-        copy_rows(self.batch.x_adv, self.candidate, accepted)
-
-
-def _length(images: Tensor, dims: tuple[int, ...] = (2, 3)) -> Tensor:
-    length: Tensor = torch.linalg.vector_norm(images, dim=dims, keepdim=True)
-    return length
+    Linf sets a window of each channel to one end of its range. L2 moves the budget of the donor,
+    and whatever clipping has freed, into a bump in the window.
+    """
+    pattern = batch.clean.new_zeros(search.image_shape)
+    window = pattern[proposal.window]
+    tensors = batch.x_adv, batch.clean, batch.best, batch.accepted, batch.eps, pattern.view(-1)
+    region: dict[str, Any] = dict(bounds=search.problem.bounds, mask=batch.mask)
+    if search.norm == "linf":
+        window.copy_(proposal.signs)
+        return square_step_(*tensors, **region)
+    window.copy_(proposal.signs * _dipole(*window.shape[1:], proposal.turned, window.device))
+    donor = torch.zeros_like(pattern)
+    donor[proposal.donor] = 1
+    is_new = square_step_(*tensors, donor=donor.view(-1), channels=len(pattern), **region)
+    search.step(batch, batch.x_adv, batch.clean, 0.0)  # Rounding may have left the ball.
+    return is_new
 
 
 @functools.lru_cache(maxsize=64)

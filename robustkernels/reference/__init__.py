@@ -8,6 +8,7 @@ from robustkernels.reference.fab_step import fab_step_
 from robustkernels.reference.feature_kl import feature_kl, information_bottleneck_loss
 from robustkernels.reference.jsma_step import jsma_step_
 from robustkernels.reference.penalty_step import carlini_wagner_step_, ead_step_
+from robustkernels.reference.square_step import square_step_
 from robustkernels.reference.step import l2_step_, linf_step_
 
 __all__ = [
@@ -24,4 +25,5 @@ __all__ = [
     "l2_step_",
     "linf_step_",
     "logdet_diversity",
+    "square_step_",
 ]
