@@ -17,7 +17,7 @@ _LANES = 16
 def is_thin(layer: nn.Module) -> bool:
     return (
         type(layer) is nn.Conv2d
-        and layer.in_channels <= 4
+        and layer.in_channels <= 3
         and (layer.groups, layer.dilation, layer.padding_mode) == (1, (1, 1), "zeros")
         and not isinstance(layer.padding, str)
         and layer.weight.is_cpu
