@@ -76,7 +76,13 @@ EXPERIMENTS = {
     for experiment in [
         Experiment("fd-table1", "seven attacks", _BOTH, (*_VARIANTS, models.ADVT), _wei(7)),
         Experiment("fd-table2", "clean accuracy", _BOTH, _VARIANTS, _wei(0)),
-        Experiment("fd-table3", "adversarial training", _BOTH, (models.F_D, models.ADVT), _wei(4)),
+        Experiment(
+            "fd-table3",
+            "adversarial training",
+            _BOTH,
+            (models.F_D, models.ADVT, models.ADVT_B),
+            _wei(4),
+        ),
         Experiment("fd-tsne", "t-SNE of the outputs", _BOTH, _VARIANTS, figures.TSNE),
         Experiment(
             "fd-signs",

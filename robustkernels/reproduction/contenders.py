@@ -25,6 +25,9 @@ class Contender:
 
 B, F, D, F_D = (Contender(name, name) for name in ("b", "f", "d", "f+d"))
 ADVT = Contender("advt+f+d", "advt+f+d", is_costly=True)
+# The same adversarial training without exits, which the paper does not run.
+_NO_EXITS = dict(method="standard", variant="B", loss=None, weights=None, clean_weight=1.0)
+ADVT_B = Contender("advt+b", "advt+f+d", _NO_EXITS, is_costly=True)
 # The loss as Wei et al. print it, with the entropy and the log-det added.
 D_PRINTED, F_D_PRINTED = (
     Contender(f"{name}-printed", name, dict(gamma=-1.0, mu=-0.01)) for name in ("d", "f+d")
