@@ -80,7 +80,7 @@ EXPERIMENTS = {
             "fd-table3",
             "adversarial training",
             _BOTH,
-            (models.F_D, models.ADVT, models.ADVT_B),
+            (models.F_D, models.ADVT, models.ADVT_F, models.ADVT_B),
             _wei(4),
         ),
         Experiment("fd-tsne", "t-SNE of the outputs", _BOTH, _VARIANTS, figures.TSNE),

@@ -25,9 +25,10 @@ class Contender:
 
 B, F, D, F_D = (Contender(name, name) for name in ("b", "f", "d", "f+d"))
 ADVT = Contender("advt+f+d", "advt+f+d", is_costly=True)
-# The same adversarial training without exits, which the paper does not run.
+# The same adversarial training without exits, and without diversity. The paper runs neither.
 _NO_EXITS = dict(method="standard", variant="B", loss=None, weights=None, clean_weight=1.0)
 ADVT_B = Contender("advt+b", "advt+f+d", _NO_EXITS, is_costly=True)
+ADVT_F = Contender("advt+f", "advt+f+d", dict(gamma=0.0, mu=0.0), is_costly=True)
 # The loss as Wei et al. print it, with the entropy and the log-det added.
 D_PRINTED, F_D_PRINTED = (
     Contender(f"{name}-printed", name, dict(gamma=-1.0, mu=-0.01)) for name in ("d", "f+d")
