@@ -94,7 +94,15 @@ def read_model_and_data(arguments: argparse.Namespace) -> tuple[nn.Module, Datas
     if not len(data):
         raise ValueError(f"{arguments.data} holds no images")
     model.to(device).eval()
-    check_fits(model, data, arguments.data, device)
+    output = check_fits(model, data[0][0].to(device), arguments.data)
+    if isinstance(data, ImageFolder):
+        classes = checked_scores(arguments.model, output, 2).shape[1]
+        if classes != len(data.classes):  # A missing one would shift the labels of all after it.
+            raise ValueError(
+                f"the model has {classes} classes, but {arguments.data} has {len(data.classes)} "
+                "subfolders. They are numbered in sorted order, so each class needs one, even if "
+                "it is empty"
+            )
     if arguments.limit is None or arguments.limit >= len(data):
         return model, data
     if isinstance(data, ImageSet):
@@ -103,24 +111,16 @@ def read_model_and_data(arguments: argparse.Namespace) -> tuple[nn.Module, Datas
     return model, Subset(data, [n * len(data) // arguments.limit for n in range(arguments.limit)])
 
 
-def check_fits(model: nn.Module, data: Dataset[Any], name: str, device: torch.device) -> None:
-    image = data[0][0].to(device)
+def check_fits(model: nn.Module, image: torch.Tensor, data: str) -> object:
+    """Returns the model's output for two such images."""
     try:
         with torch.no_grad():
-            logits = model(torch.stack([image] * 2))
+            return model(torch.stack([image] * 2))
     except RuntimeError as error:
         raise ValueError(
-            f"the model fails on the images of {name}, which are {image.dtype} of shape "
+            f"the model fails on the images of {data}, which are {image.dtype} of shape "
             f"{list(image.shape)}: {error}"
         ) from error
-    folder = data.dataset if isinstance(data, Subset) else data
-    if isinstance(folder, ImageFolder):
-        classes, subfolders = checked_scores(name, logits, 2).shape[1], len(folder.classes)
-        if classes != subfolders:  # A missing one would shift the labels of all after it.
-            raise ValueError(
-                f"the model has {classes} classes, but {name} has {subfolders} subfolders. They "
-                "are numbered in sorted order, so each class needs one, even if it is empty"
-            )
 
 
 def check_outputs(*paths: Path | None) -> None:

@@ -49,7 +49,7 @@ def run(arguments: argparse.Namespace) -> None:
         if view.download and ranks.count > 1:  # One download, not one for each rank.
             from_leader(ranks, lambda: _read_data(view)[1])
         device, (data, classes) = inputs.read_device(view), _read_data(view)
-        model = _make_model(recipe, data, classes, settings["seed"]).to(device)
+        model = _make_model(recipe, data[0][0], classes, settings["seed"]).to(device)
         teacher = _read_teacher(view.teacher, recipe) if view.teacher else None
         out = from_leader(ranks, lambda: _open_folder(settings, recipe, bool(arguments.resume)))
     if ranks.rank == 0:
@@ -111,9 +111,8 @@ def _read_data(arguments: argparse.Namespace) -> tuple[Dataset[Any], int]:
     return few, classes
 
 
-def _make_model(recipe: Recipe, data: Dataset[Any], classes: int, seed: int) -> nn.Module:
-    image, cpu = data[0][0], torch.device("cpu")
-    with seeded(seed, cpu):
+def _make_model(recipe: Recipe, image: torch.Tensor, classes: int, seed: int) -> nn.Module:
+    with seeded(seed, torch.device("cpu")):
         model = inputs.own_model(recipe.model)
         if model is None:
             return recipe.make_model(image.shape, classes).to(image.dtype)
@@ -121,7 +120,7 @@ def _make_model(recipe: Recipe, data: Dataset[Any], classes: int, seed: int) -> 
         raise ValueError(f"variant and members are for our models; build them in {recipe.model}")
     if isinstance(recipe.make_method(model).loss, Diversity) and not hasattr(model, "branches"):
         raise ValueError(f"the diversity loss needs branches(x), which {recipe.model} lacks")
-    inputs.check_fits(model.eval(), data, "the data", cpu)
+    inputs.check_fits(model.eval(), image, "the data")
     return model
 
 

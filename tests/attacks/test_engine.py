@@ -4,8 +4,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import robustkernels as rk
-from robustkernels.attacks import engine as engine_module
 from robustkernels.attacks.engine import open_engine
+from robustkernels.attacks.fast_copy import FastCopy
 from robustkernels.attacks.stem import Stem
 from robustkernels.ops.attack_loss import attack_loss
 from tests.attacks.kit import (
@@ -169,7 +169,7 @@ def test_other_kinds_of_model_are_attacked_as_strongly(form):
 
 
 def test_slices_give_the_same_gradients(monkeypatch):
-    monkeypatch.setattr(engine_module, "_slice_size", lambda _: 4)
+    monkeypatch.setattr(FastCopy, "slice_size", 4)
     sizes = []
     model = randomised(Wired(lambda m, x: sizes.append(len(x)) or m.norm(m.conv(x))))
     checked_copy(model, torch.rand(11, 3, 6, 6))
