@@ -34,7 +34,8 @@ def test_a_table_has_three_figures_a_cell_and_is_not_measured_twice(lab, monkeyp
     for trial, strong, weak in zip(
         lab.trials(contenders.STUDENT), cell["evaluate"], cell["ours"], strict=True
     ):
-        report = rk.evaluate(trial.model, lab.test(12), eps=16 / 255, progress=False)
+        options = dict(eps=protocols.IB_RADII, seed=trial.seed, progress=False)
+        report = rk.evaluate(trial.model, lab.test(12), **options)
         assert strong == pytest.approx(100 * report.robust_accuracy, abs=1e-3)
         assert 0 < strong <= weak
     assert "PGD-40, eps 16/255" in text and "91.4 / " in text and "2 epochs of 1,397" in text
