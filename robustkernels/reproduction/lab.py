@@ -201,7 +201,7 @@ class Trial:
     def _stored(self, kind: str, settings: dict[str, Any], measure: Callable[[], Any]) -> Any:
         path = self._path(kind, settings, ".json")
         if not path.exists():
-            if kind != "training":
+            if kind != "training":  # Train first, or its time would count as this measurement's.
                 self.history()
             started = time.process_time()
             record = dict(value=measure(), settings=settings, machine=self.lab.machine)
