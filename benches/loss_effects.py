@@ -10,7 +10,7 @@ import torch
 
 import robustkernels as rk
 from robustkernels.models import logits_and_features
-from robustkernels.training.demo.comparison import RECIPES, Trainer, score
+from robustkernels.reproduction.demo.comparison import RECIPES, Trainer, score
 
 RECIPE = RECIPES["mnist"]
 

@@ -11,7 +11,7 @@ import torch
 
 import robustkernels as rk
 from benches.wide import attacks, jobs, ops
-from robustkernels.evaluation.table import format_table
+from robustkernels._utils.tables import format_table
 
 PARTS = {
     "ops": ops.rows,

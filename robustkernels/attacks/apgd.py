@@ -6,12 +6,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from robustkernels.attacks.borrowing import Model
+from robustkernels._utils.modules import Model
+from robustkernels._utils.torch_private import untraced
 from robustkernels.attacks.engine import Engine, EngineOptions, Objective
 from robustkernels.attacks.objectives import Loss, make_objective
 from robustkernels.attacks.problem import Bounds, Budget
 from robustkernels.attacks.search import Ball, Outcome, Search, copy_rows, open_search
-from robustkernels.attacks.untraced import untraced
 from robustkernels.attacks.working_set import WorkingSet
 
 _MOMENTUM = 0.25

@@ -6,14 +6,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from robustkernels._utils.modules import Model
+from robustkernels._utils.torch_private import untraced
 from robustkernels.attacks.apgd import run_apgd
-from robustkernels.attacks.borrowing import Model
 from robustkernels.attacks.engine import EngineOptions
 from robustkernels.attacks.fab import run_fab
 from robustkernels.attacks.problem import Bounds, Budget
 from robustkernels.attacks.search import Ball, Search, open_search
 from robustkernels.attacks.square import run_square
-from robustkernels.attacks.untraced import untraced
 
 STANDARD_STAGES: dict[str, Callable[[Search], object]] = {
     "apgd-ce": partial(run_apgd, loss="ce", steps=100),

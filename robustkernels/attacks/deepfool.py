@@ -5,11 +5,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from robustkernels.attacks.borrowing import Model
+from robustkernels._utils.modules import Model
+from robustkernels._utils.torch_private import untraced
 from robustkernels.attacks.engine import EngineOptions, open_engine
 from robustkernels.attacks.minimal import Goal
 from robustkernels.attacks.problem import Bounds
-from robustkernels.attacks.untraced import untraced
 from robustkernels.ops.deepfool_step import deepfool_step_
 
 # The authors add this share of the input's range to each distance, so that the steps cannot vanish.

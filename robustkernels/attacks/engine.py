@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from robustkernels.attacks.borrowing import Model, borrowed, unwrap
-from robustkernels.attacks.fast_copy import is_worth_copying, make_fast_copy
-from robustkernels.attacks.outputs import are_probabilities, checked_scores, logits_behind
+from robustkernels._utils.modules import Model, unwrap_model
 from robustkernels.attacks.problem import Bounds, Problem
-from robustkernels.attacks.replay import Batched, Replay
 from robustkernels.attacks.working_set import WorkingSet
+from robustkernels.engine.fast_copy import is_worth_copying, make_fast_copy
+from robustkernels.engine.lending import borrowed
+from robustkernels.engine.outputs import are_probabilities, checked_scores, logits_behind
+from robustkernels.engine.replay import Batched, Replay
 
 # From logits and per-sample tensors to: a value to ascend, its gradient, and success flags.
 Objective = Callable[..., tuple[Tensor, Tensor, Tensor]]
@@ -347,7 +348,7 @@ def open_engine(
         if isinstance(x, Tensor) and x.is_inference():
             x = x.clone()  # Autograd refuses tensors made in inference mode.
         problem = Problem(name, x, y, bounds, mask)
-        model = unwrap(model)
+        model = unwrap_model(model)
         on_device = torch.cuda.device(x.device) if x.is_cuda else nullcontext()
         with on_device, _no_autocast_cache(), borrowed(model, options.eval_mode) as modules:
             training = not options.eval_mode and any(module.training for module in modules)

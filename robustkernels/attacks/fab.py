@@ -6,12 +6,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from robustkernels._utils.modules import Model
+from robustkernels._utils.torch_private import untraced
 from robustkernels.attacks.apgd import against_rival
-from robustkernels.attacks.borrowing import Model
 from robustkernels.attacks.engine import EngineOptions, Objective
 from robustkernels.attacks.problem import Bounds, Budget
 from robustkernels.attacks.search import Ball, Outcome, Search, copy_rows, open_search
-from robustkernels.attacks.untraced import untraced
 from robustkernels.ops.fab_step import fab_step_
 
 # An adversarial iterate steps back by this share of its way to the clean input.

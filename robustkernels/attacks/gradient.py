@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from robustkernels.attacks.borrowing import Model
+from robustkernels._utils.modules import Model
+from robustkernels._utils.torch_private import untraced
 from robustkernels.attacks.engine import Engine, EngineOptions, open_engine
 from robustkernels.attacks.objectives import Loss, make_objective
 from robustkernels.attacks.problem import Bounds, Budget
-from robustkernels.attacks.untraced import untraced
 from robustkernels.attacks.working_set import WorkingSet
 from robustkernels.ops.step import l2_step_, linf_step_
 

@@ -5,11 +5,11 @@ import math
 import torch
 from torch import Tensor
 
-from robustkernels.attacks.borrowing import Model
+from robustkernels._utils.modules import Model
+from robustkernels._utils.torch_private import untraced
 from robustkernels.attacks.engine import EngineOptions, open_engine
 from robustkernels.attacks.minimal import Goal
 from robustkernels.attacks.problem import Bounds
-from robustkernels.attacks.untraced import untraced
 from robustkernels.ops.attack_loss import attack_loss
 from robustkernels.ops.jsma_step import jsma_step_
 

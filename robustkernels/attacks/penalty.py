@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from robustkernels.attacks.borrowing import Model
+from robustkernels._utils.modules import Model
+from robustkernels._utils.torch_private import untraced
 from robustkernels.attacks.engine import EngineOptions, open_engine
 from robustkernels.attacks.penalty_search import Optimiser, search
 from robustkernels.attacks.problem import Bounds, Budget
-from robustkernels.attacks.untraced import untraced
 from robustkernels.attacks.working_set import WorkingSet
 from robustkernels.ops.penalty_step import carlini_wagner_step_, ead_step_
 

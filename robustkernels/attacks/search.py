@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from robustkernels.attacks.borrowing import Model
+from robustkernels._utils.modules import Model
 from robustkernels.attacks.engine import Engine, EngineOptions, open_engine
 from robustkernels.attacks.keyed_noise import derived_seed, draw_seed, keyed_uniform
 from robustkernels.attacks.problem import Bounds, Budget

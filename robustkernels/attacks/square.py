@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from robustkernels.attacks.borrowing import Model
+from robustkernels._utils.modules import Model
+from robustkernels._utils.torch_private import untraced
 from robustkernels.attacks.engine import EngineOptions, Objective
 from robustkernels.attacks.keyed_noise import derived_seed
 from robustkernels.attacks.objectives import Loss, make_objective
 from robustkernels.attacks.problem import Bounds, Budget
 from robustkernels.attacks.search import Ball, Outcome, Search, copy_rows, open_search
-from robustkernels.attacks.untraced import untraced
 from robustkernels.attacks.working_set import WorkingSet
 from robustkernels.ops.square_step import square_step_
 

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from robustkernels import attacks
+from robustkernels._utils.tables import format_table
 from robustkernels.cli import inputs
 from robustkernels.data import save_npz
 from robustkernels.evaluation.one_attack import run_attack
-from robustkernels.evaluation.table import format_table
 
 HELP = "Run one attack on a data set, and save the adversarial examples."
 

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import torch
 
+from robustkernels._utils.tables import format_table
 from robustkernels.cli import inputs
 from robustkernels.data import ImageSet, Splits, load_digits, load_mnist
-from robustkernels.evaluation.table import format_table
 from robustkernels.native import build_info
-from robustkernels.training.demo.comparison import PGD_STEPS, RECIPES, Trainer, compare_models
-from robustkernels.training.demo.speedup import time_kernels
+from robustkernels.reproduction.demo.comparison import PGD_STEPS, RECIPES, Trainer, compare_models
+from robustkernels.reproduction.demo.speedup import time_kernels
 
 HELP = "Train three small models, attack each with PGD, and time the kernels."
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from robustkernels._utils.tables import format_table
 from robustkernels.cli import inputs
-from robustkernels.evaluation.table import format_table
 from robustkernels.models import export_onnx, measure_costs
 from robustkernels.models.architecture import image_shape_of, plain_backbone
 from robustkernels.models.costs import ensemble_like

@@ -2,7 +2,7 @@
 
 import argparse
 
-from robustkernels.evaluation.table import format_table
+from robustkernels._utils.tables import format_table
 from robustkernels.native import build_info
 
 HELP = "Say which kernels were built, and which are in use."

@@ -13,8 +13,8 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset, Subset
 
-from robustkernels.attacks.outputs import checked_scores
 from robustkernels.data import NAMES, ImageFolder, ImageSet, load_named, load_npz
+from robustkernels.engine.outputs import checked_scores
 from robustkernels.models import load_checkpoint, load_weights
 
 

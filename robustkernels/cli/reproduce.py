@@ -4,10 +4,10 @@ import argparse
 from dataclasses import replace
 from pathlib import Path
 
+from robustkernels._utils.tables import format_table
 from robustkernels.cli import inputs
 from robustkernels.data import load_named
 from robustkernels.evaluation.plots import check_can_plot
-from robustkernels.evaluation.table import format_table
 from robustkernels.reproduction import BUDGETS, EXPERIMENTS, Budget, Lab
 from robustkernels.reproduction.catalogue import Experiment
 from robustkernels.reproduction.figures import Picture

@@ -11,12 +11,12 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset, Subset
 
+from robustkernels._utils.distributed import joined_ranks
+from robustkernels._utils.seeds import seeded
 from robustkernels.cli import inputs, train_settings
 from robustkernels.cli.train_settings import Settings
 from robustkernels.data import NAMES, ImageSet
-from robustkernels.evaluation.ranks import joined_ranks
 from robustkernels.models import load_checkpoint, load_weights
-from robustkernels.models.seeding import seeded
 from robustkernels.training import Diversity, Epoch, Recipe, fit_recipe, named_recipe
 from robustkernels.training.loop.folder import BEST, LAST
 from robustkernels.training.loop.team import from_leader

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from robustkernels._utils.files import replacing
 from robustkernels.cli import inputs
 from robustkernels.cli.inputs import count, number
 from robustkernels.data import NAMES
-from robustkernels.data.files import replacing
 from robustkernels.models import named as models
 from robustkernels.training import RECIPES
 from robustkernels.training.recipes.recipe import ATTACKS, LOSSES, METHODS

@@ -11,8 +11,8 @@ from pathlib import Path, PurePosixPath
 import torch
 from torch import Tensor
 
+from robustkernels._utils.files import Location
 from robustkernels.data.cifar_pickle import pickled_records
-from robustkernels.data.files import Location
 from robustkernels.data.image_set import ImageSet, Splits
 
 _IMAGE_SHAPE = (3, 32, 32)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from robustkernels.data.files import replacing
+from robustkernels._utils.files import replacing
 
 _TIMEOUT = 30  # Seconds of silence.
 _BLOCK_BYTES = 1 << 16

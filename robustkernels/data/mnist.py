@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from robustkernels.data.files import Location
+from robustkernels._utils.files import Location
 from robustkernels.data.image_set import ImageSet, Splits
 
 _IMAGE_SHAPE = (28, 28)

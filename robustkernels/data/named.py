@@ -4,10 +4,10 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from robustkernels._utils.files import Location
 from robustkernels.data.cifar import load_cifar10, load_cifar100
 from robustkernels.data.digits import load_digits
 from robustkernels.data.download import Source
-from robustkernels.data.files import Location
 from robustkernels.data.image_set import Splits
 from robustkernels.data.mnist import load_fashion_mnist, load_mnist
 

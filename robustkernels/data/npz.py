@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from robustkernels.data.files import Location, replacing
+from robustkernels._utils.files import Location, replacing
 from robustkernels.data.image_set import ImageSet
 
 

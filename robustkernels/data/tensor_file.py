@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from robustkernels.data.files import Location, replacing
+from robustkernels._utils.files import Location, replacing
 
 
 def read_tensors(path: Location) -> tuple[dict[str, Tensor], dict[str, str]]:

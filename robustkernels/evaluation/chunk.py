@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from robustkernels._utils.modules import Model
 from robustkernels.attacks.autoattack import STANDARD_STAGES
-from robustkernels.attacks.borrowing import Model
 from robustkernels.attacks.engine import Engine
 from robustkernels.attacks.search import Search
 from robustkernels.evaluation.checks import Probes

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from robustkernels.attacks.borrowing import Model, unwrap
+from robustkernels._utils.modules import Model, unwrap_model
 from robustkernels.attacks.engine import Engine
 from robustkernels.attacks.search import Search
 from robustkernels.ops.branch_average import branch_average
@@ -45,9 +45,9 @@ class Exits:
     @staticmethod
     def of(model: Model, search: Search) -> "Exits | None":
         """None unless the model, or the last layer of a sequence, has `branches(x)`."""
-        last, front = unwrap(model), nn.Sequential()
+        last, front = unwrap_model(model), nn.Sequential()
         while type(last) is nn.Sequential and len(last):
-            front, last = front + last[:-1], unwrap(last[-1])
+            front, last = front + last[:-1], unwrap_model(last[-1])
         if not callable(getattr(last, "branches", None)):
             return None
         heads, problem, classes = _AllHeads(front, last), search.problem, search.engine.classes

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from robustkernels.attacks.borrowing import Model
+from robustkernels._utils.modules import Model
 from robustkernels.data import Data
 from robustkernels.evaluation.stream import chunks, known_length
 

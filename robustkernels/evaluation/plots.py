@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from robustkernels.data.files import Location
+from robustkernels._utils.files import Location
 from robustkernels.evaluation.report import Report
 
 if TYPE_CHECKING:

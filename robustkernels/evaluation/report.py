@@ -12,8 +12,8 @@ from typing import Any
 
 from torch import Tensor
 
-from robustkernels.data.files import Location, replacing
-from robustkernels.evaluation.table import format_table
+from robustkernels._utils.files import Location, replacing
+from robustkernels._utils.tables import format_table
 
 _FORMAT, _VERSION = "robustkernels report", 1
 _MOST_PRINTED_CLASSES = 20

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from robustkernels.data.files import Location
+from robustkernels._utils.files import Location
 from robustkernels.data.tensor_file import TensorFormat
 from robustkernels.evaluation.chunk import ChunkResult
 from robustkernels.evaluation.settings import Settings

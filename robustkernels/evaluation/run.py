@@ -11,21 +11,21 @@ from typing import Any
 import torch
 from torch import nn
 
-from robustkernels.attacks.borrowing import Model
+from robustkernels._utils.distributed import joined_ranks
+from robustkernels._utils.files import Location
+from robustkernels._utils.modules import Model
+from robustkernels._utils.seeds import seeded
+from robustkernels._utils.torch_private import untraced
 from robustkernels.attacks.engine import EngineOptions, open_engine
 from robustkernels.attacks.keyed_noise import derived_seed
 from robustkernels.attacks.problem import Bounds, Budget
-from robustkernels.attacks.untraced import untraced
 from robustkernels.data import Data
-from robustkernels.data.files import Location
 from robustkernels.evaluation.checks import warnings_from
 from robustkernels.evaluation.chunk import ChunkResult, ChunkRun
-from robustkernels.evaluation.ranks import joined_ranks
 from robustkernels.evaluation.report import Report, Samples, Stage
 from robustkernels.evaluation.resume import ChunkStore
 from robustkernels.evaluation.settings import Settings, read_example_count, read_radii
 from robustkernels.evaluation.stream import Chunk, chunks, known_length
-from robustkernels.models.seeding import seeded
 from robustkernels.native import __version__
 
 _OTHER_DATA = (

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from robustkernels.data.files import Location
+from robustkernels._utils.files import Location
 from robustkernels.data.tensor_file import TensorFormat, read_tensors
 from robustkernels.models.architecture import build, describe
 

@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from robustkernels.data.files import Location, replacing
+from robustkernels._utils.files import Location, replacing
 from robustkernels.models.onnx_runtime import require_onnx, runner
 
 OPSET = 18  # The oldest that torch writes without converting, so the most runtimes read it.

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from robustkernels._utils.modules import in_mode
 from robustkernels.models.layers import conv_norm, pooled_linear
-from robustkernels.models.modes import in_mode
 from robustkernels.models.trunk import cut_trunk
 from robustkernels.ops.branch_average import branch_average
 

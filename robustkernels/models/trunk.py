@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from robustkernels.models.modes import in_mode
+from robustkernels._utils.modules import in_mode
 
 
 def cut_trunk(backbone: nn.Module, taps: Sequence[str]) -> fx.GraphModule:

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 from robustkernels import native
+from robustkernels._utils import torch_private
 from robustkernels.reference.common import Branches
 
 kernels = torch.ops.robustkernels
-_transforms_active = torch._C._are_functorch_transforms_active
-_below_autograd = torch._C._AutoDispatchBelowAutograd
 
 
 @functools.cache
@@ -29,7 +28,7 @@ def _warn_without_cuda_kernels() -> None:
 def has_kernel(tensor: Tensor) -> bool:
     """Whether a kernel serves `tensor`. The reference serves other devices and `torch.func`."""
     if tensor.is_cpu or (tensor.is_cuda and native.CUDA_LOADED):
-        return not _transforms_active()
+        return not torch_private.transforms_active()
     if tensor.is_cuda and not torch.compiler.is_compiling():
         _warn_without_cuda_kernels()
     return False
@@ -42,7 +41,7 @@ def require_tensor(op: str, name: str, value: object) -> None:
 
 def is_autocast(tensor: Tensor) -> bool:
     # Parsing a device's name costs more than the first test, which usually settles it.
-    return torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(tensor.device.type)
+    return torch_private.any_autocast_enabled() and torch.is_autocast_enabled(tensor.device.type)
 
 
 def stack_branches(op: str, logits: Branches) -> Tensor:
@@ -118,9 +117,9 @@ def may_reuse_extra(ctx: Any, grad_output: Tensor) -> bool:
     return (
         getattr(ctx, "owns_extra", False)
         and not torch.compiler.is_compiling()
-        and not torch._C._autograd._get_current_graph_task_keep_graph()
-        and not torch._C._functorch.is_legacy_batchedtensor(grad_output)
-        and not _transforms_active()
+        and not torch_private.graph_is_kept()
+        and not torch_private.is_legacy_batched(grad_output)
+        and not torch_private.transforms_active()
     )
 
 
@@ -156,7 +155,7 @@ def differentiable(
         if True in ctx.needs_input_grad[first_number:]:
             which = numbers[ctx.needs_input_grad.index(True, first_number)]
             raise TypeError(f"{name}: {which} must be a number, not a tensor that requires grad")
-        with _below_autograd():
+        with torch_private.below_autograd():
             value, extra = kernel(*inputs) if has_extra else (kernel(*inputs), None)
         save(ctx, inputs, extra)
         ctx.owns_extra = True

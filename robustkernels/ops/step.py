@@ -5,11 +5,11 @@ import torch
 from torch import Tensor
 
 from robustkernels import reference
+from robustkernels._utils.torch_private import increment_version
 from robustkernels.ops import dispatch
 from robustkernels.ops.region import number_or_tensor, split_bounds
 from robustkernels.reference.step import Bounds, Numbers
 
-_increment_version = torch._C._increment_version
 _linf_kernel = dispatch.kernels.linf_step_.default
 _l2_kernel = dispatch.kernels.l2_step_.default
 
@@ -61,7 +61,7 @@ def _step(
         decay,
     )
     if not torch.compiler.is_compiling():
-        _increment_version(written)
+        increment_version(written)
     return x_adv
 
 

@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from robustkernels._utils.files import replacing
+from robustkernels._utils.seeds import seeded
 from robustkernels.attacks import fgsm
 from robustkernels.data import ImageSet, Splits
-from robustkernels.data.files import replacing
 from robustkernels.evaluation import evaluate
 from robustkernels.models import load_checkpoint
-from robustkernels.models.seeding import seeded
 from robustkernels.native import __version__
 from robustkernels.ops.diversity import logdet_diversity
 from robustkernels.reproduction.budgets import Budget

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from robustkernels.evaluation.table import format_table
+from robustkernels._utils.tables import format_table
 from robustkernels.reproduction.lab import Lab, Trial
 from robustkernels.reproduction.protocols import Probe
 

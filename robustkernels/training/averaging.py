@@ -5,6 +5,7 @@ import copy
 import torch
 from torch import Tensor, nn
 
+from robustkernels._utils.torch_private import lerp_all_
 from robustkernels.training.methods.passes import bare
 
 
@@ -31,7 +32,7 @@ class WeightAverage:
             else:
                 mean.copy_(tensor)
         decay = min(self.decay, (1 + self.updates) / (10 + self.updates))
-        torch._foreach_lerp_(means, latest, 1 - decay)
+        lerp_all_(means, latest, 1 - decay)
         self.updates += 1
 
 

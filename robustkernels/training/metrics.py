@@ -5,10 +5,9 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor, nn
 
-from robustkernels.attacks.borrowing import Model
-from robustkernels.attacks.fast_copy import is_worth_copying, make_fast_copy
+from robustkernels._utils.modules import Model, device_of, in_mode
 from robustkernels.data import Data, as_batches
-from robustkernels.models.modes import in_mode
+from robustkernels.engine.fast_copy import is_worth_copying, make_fast_copy
 from robustkernels.training.adversaries.adversary import Attack
 
 
@@ -52,10 +51,6 @@ def count_right(
             counts += torch.stack([clean, *attacked]).sum(1)
             seen += len(y)
     return [seen, *counts.tolist()]
-
-
-def device_of(model: nn.Module) -> torch.device:
-    return next((weight.device for weight in model.parameters()), torch.device("cpu"))
 
 
 def _fastest_form(model: nn.Module, x: Tensor) -> Model:

@@ -8,7 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
-from robustkernels.training.metrics import device_of
+from robustkernels._utils.modules import device_of
 
 OPTIMIZERS = ("adam", "sgd")
 _MOMENTUM = 0.9

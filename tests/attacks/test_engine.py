@@ -5,8 +5,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import robustkernels as rk
 from robustkernels.attacks.engine import open_engine
-from robustkernels.attacks.fast_copy import FastCopy
-from robustkernels.attacks.stem import Stem
+from robustkernels.engine.fast_copy import FastCopy
+from robustkernels.engine.stem import Stem
 from robustkernels.ops.attack_loss import attack_loss
 from tests.attacks.kit import (
     ALL,

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from robustkernels.attacks import replay
+from robustkernels.engine import replay
 from tests.attacks.kit import ALL, Options, RowwiseNet, batch_for, each_attack
 from tests.kernels import needs_gpu
 

@@ -8,7 +8,7 @@ import pytest
 
 import robustkernels as rk
 from robustkernels.cli import main
-from robustkernels.training.demo import comparison, speedup
+from robustkernels.reproduction.demo import comparison, speedup
 
 
 def test_info_shows_every_build_fact(capsys):

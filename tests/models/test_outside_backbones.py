@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from robustkernels.attacks.borrowing import has_hooks
-from robustkernels.attacks.fast_copy import make_fast_copy
+from robustkernels._utils.torch_private import has_hooks
+from robustkernels.engine.fast_copy import make_fast_copy
 from robustkernels.models import MultiExit, build_named, logits_and_features
 
 X = torch.rand(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))

@@ -92,7 +92,7 @@ def test_the_sinkhorn_plan_finds_the_cheapest_matching_at_the_largest_costs():
 
 
 def test_scatter_steps_up_the_transport_cost_across_the_engines_slices(resnet, batch, monkeypatch):
-    monkeypatch.setattr("robustkernels.attacks.fast_copy._SLICE_BYTES", 1)
+    monkeypatch.setattr("robustkernels.engine.fast_copy._SLICE_BYTES", 1)
     model, x, y = resnet.double().eval(), batch[0].double(), batch[1]
     torch.manual_seed(1)
     found = Scatter(0.1)(model, x, y)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from robustkernels.attacks.untraced import untraced
+from robustkernels._utils.torch_private import untraced
 from robustkernels.ops.attack_loss import attack_loss
 from robustkernels.training.adversaries.adversary import Adversary, check_counts, check_sizes
 

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from robustkernels._utils.torch_private import untraced
 from robustkernels.attacks.gradient import ball_noise
-from robustkernels.attacks.untraced import untraced
 from robustkernels.ops.step import linf_step_
 from robustkernels.training.adversaries.adversary import Adversary, check_counts
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from robustkernels.models.modes import in_mode
+from robustkernels._utils.modules import in_mode
 from robustkernels.training.adversaries.adversary import Adversary
 from robustkernels.training.methods.method import Method
 

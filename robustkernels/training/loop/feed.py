@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, SequentialSampler
 
+from robustkernels._utils.distributed import Ranks
+from robustkernels._utils.seeds import seed_for
 from robustkernels.data import Data, ImageSet, as_batches
-from robustkernels.evaluation.ranks import Ranks
-from robustkernels.training.loop.randomness import seed_for
 
 Source = Dataset[Any] | DataLoader[Any]
 

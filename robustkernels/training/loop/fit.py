@@ -9,12 +9,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from robustkernels.attacks.fast_copy import channels_last_pays
-from robustkernels.attacks.outputs import checked_scores
+from robustkernels._utils.distributed import joined_ranks
+from robustkernels._utils.files import Location
+from robustkernels._utils.modules import device_of, in_mode
+from robustkernels._utils.seeds import seed_for, seeded
 from robustkernels.data import Data, ImageSet
-from robustkernels.data.files import Location
-from robustkernels.evaluation.ranks import joined_ranks
-from robustkernels.models.modes import in_mode
+from robustkernels.engine.fast_copy import channels_last_pays
+from robustkernels.engine.outputs import checked_scores
 from robustkernels.training.adversaries.adversary import Adversary
 from robustkernels.training.averaging import WeightAverage
 from robustkernels.training.loop.acceleration import (
@@ -26,7 +27,6 @@ from robustkernels.training.loop.acceleration import (
 )
 from robustkernels.training.loop.feed import Feed
 from robustkernels.training.loop.folder import RunFolder
-from robustkernels.training.loop.randomness import seeded_at
 from robustkernels.training.loop.run import Run
 from robustkernels.training.loop.state import Epoch, State
 from robustkernels.training.loop.team import in_parallel
@@ -34,7 +34,6 @@ from robustkernels.training.loop.validation import Validation, Validator, hold_o
 from robustkernels.training.methods.classification import Standard
 from robustkernels.training.methods.method import Method, named
 from robustkernels.training.methods.passes import bare, parallel_wrapper
-from robustkernels.training.metrics import device_of
 from robustkernels.training.schedules import make_optimizer, make_scheduler
 
 _DEFAULT_RATE = 1e-3
@@ -120,7 +119,7 @@ def fit(
     with ExitStack() as stack:
         ranks = stack.enter_context(joined_ranks(distributed))
         stack.enter_context(torch.enable_grad())
-        stack.enter_context(seeded_at(device, seed, "setup"))
+        stack.enter_context(seeded(seed_for(seed, "setup"), device))
         feed = Feed(source, batch_size, ranks, seed, workers)
         validator = None if held_out is None else Validator(held_out, method.attack, ranks, seed)
         optimizer, scheduler, rates = _optimization(

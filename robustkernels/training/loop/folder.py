@@ -10,8 +10,8 @@ from typing import Any
 
 from torch import Tensor
 
-from robustkernels.data.files import Location, replacing
-from robustkernels.evaluation.ranks import Ranks
+from robustkernels._utils.distributed import Ranks
+from robustkernels._utils.files import Location, replacing
 from robustkernels.models import load_checkpoint, save_checkpoint
 from robustkernels.training.loop.packing import pack, unpack
 from robustkernels.training.loop.state import State

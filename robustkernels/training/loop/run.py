@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from robustkernels.evaluation.ranks import Ranks
-from robustkernels.models.modes import in_mode
+from robustkernels._utils.distributed import Ranks
+from robustkernels._utils.modules import in_mode
+from robustkernels._utils.seeds import seed_for, seeded
 from robustkernels.training.adversaries.adversary import Adversary
 from robustkernels.training.loop.feed import Feed
 from robustkernels.training.loop.folder import LAST, RunFolder
-from robustkernels.training.loop.randomness import seeded_at
 from robustkernels.training.loop.state import Epoch, State, Tally
 from robustkernels.training.loop.team import share_buffers, summed
 from robustkernels.training.loop.validation import Scores, Validator
@@ -77,7 +77,7 @@ class Run:
         losses, images = [], 0
         for index in range(len(self.feed)):
             started = time.perf_counter()
-            with seeded_at(self.device, self.seed, self.ranks.rank, self._epoch, index):
+            with seeded(seed_for(self.seed, self.ranks.rank, self._epoch, index), self.device):
                 x, y = self._next(batches)
                 if index < tally.batches:  # Trained on before the run was resumed.
                     continue

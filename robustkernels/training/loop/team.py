@@ -8,9 +8,10 @@ import torch
 from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from robustkernels.evaluation.ranks import Ranks
+from robustkernels._utils.distributed import Ranks
+from robustkernels._utils.modules import device_of
+from robustkernels._utils.torch_private import broadcast_coalesced
 from robustkernels.training.methods.passes import parallel_wrapper
-from robustkernels.training.metrics import device_of
 
 T = TypeVar("T")
 
@@ -62,6 +63,4 @@ def share_buffers(model: nn.Module) -> None:
     """
     wrapper = parallel_wrapper(model)
     if wrapper is not None and (buffers := list(wrapper.module.buffers())):
-        distributed._broadcast_coalesced(  # type: ignore[attr-defined]
-            wrapper.process_group, buffers, wrapper.broadcast_bucket_size, 0
-        )
+        broadcast_coalesced(wrapper.process_group, buffers, wrapper.broadcast_bucket_size, 0)

@@ -8,14 +8,15 @@ import torch
 from torch import nn
 from torch.utils.data import random_split
 
+from robustkernels._utils.distributed import Ranks
+from robustkernels._utils.modules import device_of
+from robustkernels._utils.seeds import seed_for, seeded
 from robustkernels.attacks import fgsm, pgd
 from robustkernels.data import Data, ImageSet, as_batches
-from robustkernels.evaluation.ranks import Ranks
 from robustkernels.training.adversaries.adversary import Adversary, Attack
 from robustkernels.training.loop.feed import Source, as_source, is_indexed
-from robustkernels.training.loop.randomness import seeded_at
 from robustkernels.training.loop.team import summed
-from robustkernels.training.metrics import count_right, device_of
+from robustkernels.training.metrics import count_right
 
 Validation = Data | int | Literal["auto"] | None
 
@@ -87,7 +88,7 @@ class Validator:
     def __call__(self, model: nn.Module) -> Scores:
         device, ranks = device_of(model), self._ranks
         # The same noise in every epoch, so that scores differ only by the weights.
-        with seeded_at(device, self._seed, "validation"):
+        with seeded(seed_for(self._seed, "validation"), device):
             batches: Any = as_batches(self._data, _BATCH_SIZE, shuffle=False, device=device)
             if is_indexed(self._data):
                 batches = islice(batches, ranks.rank, None, ranks.count)

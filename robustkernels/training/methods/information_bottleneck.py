@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from robustkernels._utils.modules import device_of
 from robustkernels.models import logits_and_features
 from robustkernels.ops.feature_kl import feature_kl, information_bottleneck_loss
 from robustkernels.training.adversaries.adversary import Attack, Radius, check_sizes
@@ -15,7 +16,6 @@ from robustkernels.training.adversaries.projected import FastStep
 from robustkernels.training.methods.losses import CrossEntropy, Loss
 from robustkernels.training.methods.method import Inputs, Method, chosen_attack
 from robustkernels.training.methods.passes import Pass, bare
-from robustkernels.training.metrics import device_of
 
 
 class InformationBottleneck(Method):

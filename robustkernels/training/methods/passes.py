@@ -6,7 +6,7 @@ from typing import Any, cast
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from robustkernels.attacks.borrowing import unwrap
+from robustkernels._utils.modules import unwrap_model
 
 Function = Callable[..., Any]
 
@@ -24,7 +24,7 @@ class Pass(nn.Module):
 
 def bare(model: nn.Module) -> nn.Module:
     """The module inside DistributedDataParallel or torch.compile."""
-    return cast(nn.Module, unwrap(model))
+    return cast(nn.Module, unwrap_model(model))
 
 
 def parallel_wrapper(model: nn.Module) -> DistributedDataParallel | None:

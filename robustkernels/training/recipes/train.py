@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from robustkernels._utils.files import Location
 from robustkernels.data import Augment, Data
-from robustkernels.data.files import Location
 from robustkernels.training.loop.fit import fit
 from robustkernels.training.loop.folder import LAST
 from robustkernels.training.loop.state import Epoch

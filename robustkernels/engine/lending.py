@@ -1,37 +1,12 @@
 """Borrows the caller's model for an attack, and hands it back as it was."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
-Model = Callable[[Tensor], Tensor]
-
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-
-
-def has_hooks(module: nn.Module) -> bool:
-    return any(map(vars(module).get, _HOOKS))
-
-
-def has_global_hooks() -> bool:
-    return any(getattr(nn.modules.module, f"_global{name}") for name in _HOOKS)
-
-
-def unwrap(model: Model) -> Model:
-    """The module inside DistributedDataParallel or torch.compile.
-
-    One would wait for the other ranks, and the other would compile again as the batch shrinks.
-    """
-    while isinstance(model, nn.Module) and not has_hooks(model):
-        if isinstance(model, nn.parallel.DistributedDataParallel):
-            model = model.module
-        elif "_orig_mod" in model._modules:
-            model = model.get_submodule("_orig_mod")
-        else:
-            break
-    return model
+from robustkernels._utils.modules import Model
+from robustkernels._utils.torch_private import BatchNorm
 
 
 @contextmanager
@@ -50,7 +25,7 @@ def borrowed(model: Model, eval_mode: bool) -> Iterator[list[nn.Module]]:
             with suppress(NotImplementedError):  # An exported program's mode is built in.
                 modules[0].eval()
         for module in modules:
-            if isinstance(module, _BatchNorm) and not module.training:
+            if isinstance(module, BatchNorm) and not module.training:
                 continue
             # Copying values back instead would bump versions that a pending backward pass checks.
             for name, buffer in module._buffers.items():

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from robustkernels._utils.seeds import seeded
 from robustkernels.attacks import pgd
 from robustkernels.data import ImageSet
 from robustkernels.models import CifarResNet, MultiExit, SmallCNN
-from robustkernels.models.seeding import seeded
 from robustkernels.training.loop.fit import fit
 from robustkernels.training.methods.classification import EnsembleDiversity, Standard
 from robustkernels.training.methods.information_bottleneck import InformationBottleneck

@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from robustkernels.attacks.borrowing import Model, has_global_hooks, has_hooks, unwrap
-from robustkernels.attacks.stem import Stem, is_thin
+from robustkernels._utils.modules import Model, unwrap_model
+from robustkernels._utils.torch_private import global_hooks, has_hooks, onednn_supports
+from robustkernels.engine.stem import Stem, is_thin
 
 _LAYERS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear)
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
@@ -69,16 +70,12 @@ def channels_last_pays(device: torch.device, dtype: torch.dtype) -> bool:
     """On a GPU it is known to only for the half types. On a CPU it needs oneDNN's kernels."""
     if device.type != "cpu":
         return dtype.itemsize == 2
-    if not torch.backends.mkldnn.is_available():
-        return False
-    if dtype == torch.bfloat16:
-        return torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return dtype != torch.float16 or torch.ops.mkldnn._is_mkldnn_fp16_supported()
+    return onednn_supports(dtype)
 
 
 def make_fast_copy(model: Model, x: Tensor, precision: torch.dtype | None) -> FastCopy | None:
     """None if the model cannot be copied, or the copy would not compute the same."""
-    if not isinstance(model, nn.Module) or has_global_hooks():
+    if not isinstance(model, nn.Module) or global_hooks():
         return None
     wants_channels_last = channels_last_pays(x.device, precision or x.dtype)
     try:
@@ -102,7 +99,7 @@ def make_fast_copy(model: Model, x: Tensor, precision: torch.dtype | None) -> Fa
 
 def _copy_tree(module: nn.Module, copies: dict[int, nn.Module]) -> nn.Module:
     """New modules around the same tensors."""
-    module = cast(nn.Module, unwrap(module))
+    module = cast(nn.Module, unwrap_model(module))
     if id(module) in copies:
         return copies[id(module)]
     if has_hooks(module) or "forward" in vars(module) or isinstance(module, torch.jit.ScriptModule):

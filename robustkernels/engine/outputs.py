@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from robustkernels.attacks.borrowing import Model
+from robustkernels._utils.modules import Model
 
 # The exp of log-probabilities is their softmax too.
 _SOFTMAXES = (

@@ -1,0 +1,1 @@
+"""Plumbing that every layer shares. It imports nothing else of the package."""

@@ -1,0 +1,91 @@
+"""Every private API of torch that the package uses.
+
+Each has a stand-in that is slower or more cautious, so a torch without it still imports and gives
+the same results.
+"""
+
+import functools
+import importlib
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, distributed, nn
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _find(path: str, stand_in: Any) -> Any:
+    """`path` is module:attribute.attribute."""
+    module, attributes = path.split(":")
+    try:
+        return functools.reduce(getattr, attributes.split("."), importlib.import_module(module))
+    except (ImportError, AttributeError):
+        return stand_in
+
+
+def _always(*_: object) -> bool:
+    return True
+
+
+def _lerp_each(means: Sequence[Tensor], targets: Sequence[Tensor], weight: float) -> None:
+    for mean, target in zip(means, targets, strict=True):
+        mean.lerp_(target, weight)
+
+
+def _broadcast_each(group: Any, tensors: Iterable[Tensor], _: int, source: int) -> None:
+    for tensor in tensors:
+        distributed.broadcast(tensor, group=group, group_src=source)
+
+
+transforms_active = _find("torch._C:_are_functorch_transforms_active", _always)
+below_autograd = _find("torch._C:_AutoDispatchBelowAutograd", nullcontext)
+any_autocast_enabled = _find("torch._C:_is_any_autocast_enabled", _always)
+graph_is_kept = _find("torch._C:_autograd._get_current_graph_task_keep_graph", _always)
+is_legacy_batched = _find("torch._C:_functorch.is_legacy_batchedtensor", _always)
+increment_version = _find("torch._C:_increment_version", torch.autograd.graph.increment_version)
+lerp_all_ = _find("torch:_foreach_lerp_", _lerp_each)
+broadcast_coalesced = _find("torch.distributed:_broadcast_coalesced", _broadcast_each)
+BatchNorm: Any = _find("torch.nn.modules.batchnorm:_BatchNorm", nn.BatchNorm2d)
+
+_disable_dynamo = _find("torch._compile:_disable_dynamo", torch.compiler.disable)
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def untraced(function: Function) -> Function:
+    """Keeps torch.compile out of `function`: one graph break, where tracing would make dozens."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        # The compiler takes a second to import, and nothing is being traced before it is.
+        if "torch._dynamo" not in sys.modules:
+            return function(*args, **kwargs)
+        return hidden(*args, **kwargs)
+
+    hidden = _disable_dynamo(function)
+    return cast(Function, call)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return any(vars(module).get(name, True) for name in _HOOKS)
+
+
+def global_hooks() -> list[object]:
+    """The hooks that every module runs."""
+    tables = (getattr(nn.modules.module, f"_global{name}", {0: None}) for name in _HOOKS)
+    return [hook for table in tables for hook in list(table.values())]
+
+
+def compiled_original(module: nn.Module) -> nn.Module | None:
+    """The module inside what torch.compile returned."""
+    return next((child for name, child in module.named_children() if name == "_orig_mod"), None)
+
+
+def onednn_supports(dtype: torch.dtype) -> bool:
+    """Whether this CPU has oneDNN's own kernels for the type."""
+    if not torch.backends.mkldnn.is_available():
+        return False
+    name = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype)
+    return name is None or _find(f"torch:ops.mkldnn._is_mkldnn_{name}_supported", bool)()
