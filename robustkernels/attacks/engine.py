@@ -15,7 +15,7 @@ from torch import Tensor
 from robustkernels._utils.modules import Model, unwrap_model
 from robustkernels.attacks.problem import Bounds, Problem
 from robustkernels.attacks.working_set import WorkingSet
-from robustkernels.engine.fast_copy import is_worth_copying, make_fast_copy
+from robustkernels.engine.fast_copy import make_fast_copy
 from robustkernels.engine.lending import borrowed
 from robustkernels.engine.outputs import are_probabilities, checked_scores, logits_behind
 from robustkernels.engine.replay import Batched, Replay
@@ -86,15 +86,15 @@ class Engine:
             raise ValueError(f"{problem.name}: replay needs a CUDA device, but x is on {device}")
 
         self.fast_copy = None
-        samples, features = problem.clean.shape
-        if options.fast and not training and is_worth_copying(model, passes * samples, features):
-            examples = self._as_input(problem.clean[:2])
-            self.fast_copy = make_fast_copy(model, examples, options.precision)
+        if options.fast and not training:
+            x = self._as_input(problem.clean)
+            copy = make_fast_copy(model, x, options.precision, passes * len(x))
+            self.fast_copy = None if isinstance(copy, str) else copy
         if self.fast_copy:
             self._model = self.fast_copy.model
         # How many class gradients one vectorised backward pass may make.
         self._most_at_once = math.inf if self.fast_copy and not self._is_float16 else 0
-        if self.fast_copy and self.fast_copy.activation_bytes and device.type == "cpu":
+        if self.fast_copy and self.fast_copy.slice_size:
             self._slice = self.fast_copy.slice_size
             self._most_at_once = min(self._most_at_once, 2 * self._slice)
 

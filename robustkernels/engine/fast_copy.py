@@ -44,23 +44,20 @@ _READS_VALUES = frozenset(
 
 @dataclass(frozen=True)
 class FastCopy:
-    model: nn.Module
-    folded: int  # BatchNorm layers that are gone.
-    channels_last: bool
-    activation_bytes: list[int]  # Of each convolution and linear layer, for one sample.
-    weight_bytes: int
+    """Its existence promises that the model treats each sample alone."""
 
-    @property
-    def slice_size(self) -> int:
-        """How many samples to run at a time on a CPU."""
-        in_cache = _SLICE_BYTES * max(torch.get_num_threads(), 2) // max(self.activation_bytes)
-        return max(in_cache, _OUTWEIGH * self.weight_bytes // sum(self.activation_bytes), 1)
+    model: Callable[[Tensor], Tensor]
+    slice_size: int | None  # How many samples to run at a time.
+    summary: str  # What was rewritten.
 
 
-def is_worth_copying(model: Model, sample_passes: int, features: int) -> bool:
+def _slice_size(activation_bytes: list[int], weight_bytes: int) -> int:
+    in_cache = _SLICE_BYTES * max(torch.get_num_threads(), 2) // max(activation_bytes)
+    return max(in_cache, _OUTWEIGH * weight_bytes // sum(activation_bytes), 1)
+
+
+def _is_worth_copying(model: nn.Module, sample_passes: int, features: int) -> bool:
     """A copy costs three samples' forward passes, and without BatchNorm it may gain little."""
-    if not isinstance(model, nn.Module):
-        return False
     if not any(type(module) in _NORMS for module in model.modules()):
         return sample_passes >= 256
     return sample_passes >= (8 if features >= 100_000 else 32)
@@ -73,10 +70,16 @@ def channels_last_pays(device: torch.device, dtype: torch.dtype) -> bool:
     return onednn_supports(dtype)
 
 
-def make_fast_copy(model: Model, x: Tensor, precision: torch.dtype | None) -> FastCopy | None:
-    """None if the model cannot be copied, or the copy would not compute the same."""
-    if not isinstance(model, nn.Module) or global_hooks():
-        return None
+def make_fast_copy(
+    model: Model, x: Tensor, precision: torch.dtype | None, sample_passes: int
+) -> FastCopy | str:
+    """The copy, or the reason why there is none."""
+    if not isinstance(model, nn.Module):
+        return "the model is not a module"
+    if any(not getattr(hook, "is_harmless", False) for hook in global_hooks()):
+        return "a hook is registered for every module"
+    if not _is_worth_copying(model, sample_passes, x[:1].numel()):
+        return "there is too little work to repay it"
     wants_channels_last = channels_last_pays(x.device, precision or x.dtype)
     try:
         with torch.no_grad():
@@ -84,17 +87,20 @@ def make_fast_copy(model: Model, x: Tensor, precision: torch.dtype | None) -> Fa
             with trace:
                 expected = copy(x[:1].clone())
             if trace.reads_values:
-                return None
+                return "the model's Python code reads the values of tensors"
             for channels_last in (True, False) if wants_channels_last else (False,):
                 folded = _rewrite(copy, trace, channels_last)
                 if _agrees(copy, x, expected):
                     _tune_layers(copy, precision)
                     weight_bytes = sum(weight.nbytes for weight in copy.parameters())
-                    return FastCopy(copy, folded, channels_last, trace.output_bytes, weight_bytes)
+                    is_sliced = x.is_cpu and trace.output_bytes
+                    size = _slice_size(trace.output_bytes, weight_bytes) if is_sliced else None
+                    layout = ", channels-last" if channels_last else ""
+                    return FastCopy(copy, size, f"{folded} BatchNorm folded{layout}")
                 copy = _copy_tree(model, {})
-    except Exception:  # If the model itself is at fault, it raises again when it is used as it is.
-        return None
-    return None
+    except Exception as error:  # If the model is at fault, it raises again when it runs as it is.
+        return f"the model could not be copied: {error}"
+    return "the copy's logits differ from the model's"
 
 
 def _copy_tree(module: nn.Module, copies: dict[int, nn.Module]) -> nn.Module:

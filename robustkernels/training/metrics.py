@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from robustkernels._utils.modules import Model, device_of, in_mode
 from robustkernels.data import Data, as_batches
-from robustkernels.engine.fast_copy import is_worth_copying, make_fast_copy
+from robustkernels.engine.fast_copy import make_fast_copy
 from robustkernels.training.adversaries.adversary import Attack
 
 
@@ -55,11 +55,10 @@ def count_right(
 
 def _fastest_form(model: nn.Module, x: Tensor) -> Model:
     """On a CPU, the attack engine's private copy in cache-sized slices, where there is one."""
-    pays = x.is_cpu and is_worth_copying(model, len(x), x[:1].numel())
-    copy = make_fast_copy(model, x, None) if pays else None
-    if copy is None or not copy.activation_bytes:
+    copy = make_fast_copy(model, x, None, len(x)) if x.is_cpu else "not on a CPU"
+    if isinstance(copy, str) or not (size := copy.slice_size):
         return model
-    return lambda batch: torch.cat([copy.model(part) for part in batch.split(copy.slice_size)])
+    return lambda batch: torch.cat([copy.model(part) for part in batch.split(size)])
 
 
 @torch.no_grad()

@@ -34,7 +34,7 @@ def case(request):
 
 def assert_fast_and_unhooked(model):
     assert not any(map(has_hooks, model.modules()))
-    fast = make_fast_copy(model.eval(), X, None)
+    fast = make_fast_copy(model.eval(), X, None, 1000)
     assert fast is not None and fast.channels_last
     return fast.folded
 
