@@ -5,9 +5,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from robustkernels.data.image_set import Batch, Batches, ImageSet, Splits
-
-Data = Batch | Dataset[Any] | DataLoader[Any]
+from robustkernels.data.image_set import Batches, ImageSet, Splits
+from robustkernels.data.source import Data
 
 
 def as_batches(

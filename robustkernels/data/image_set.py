@@ -1,7 +1,7 @@
 """A labelled set held in memory, and its batches."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,46 +9,53 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-Batch = tuple[Tensor, Tensor]
+from robustkernels.data.conversion import Batch, as_batch, collate
+from robustkernels.data.fingerprint import digest
 
 
 class ImageSet(Dataset[Batch]):
-    """Floating-point ``images`` ``[n, ...]`` and their class indices ``labels`` ``[n]``.
+    """Labelled samples held in memory.
 
     It is a torch ``Dataset``, but ``batches`` is faster than a ``DataLoader``: it makes a batch
     with one gather, on the device that holds the set.
+
+    Args:
+        images: a floating-point tensor ``[n, ...]``, or an array of floats or bytes.
+        labels: their class indices ``[n]``.
+        class_names: the name of each label.
+        preprocessing: how image files became ``images``, as ``ImageFolder`` records it.
     """
 
-    def __init__(self, images: Tensor, labels: Tensor) -> None:
-        if not (isinstance(images, Tensor) and isinstance(labels, Tensor)):
+    def __init__(
+        self,
+        images: Any,
+        labels: Any,
+        class_names: Sequence[str] | None = None,
+        preprocessing: dict[str, Any] | None = None,
+    ) -> None:
+        self.images, self.labels = as_batch((images, labels))
+        if not self.images.is_floating_point():
             raise TypeError(
-                "ImageSet: images and labels must be tensors, "
-                f"got {type(images).__name__} and {type(labels).__name__}"
+                f"images must be floating point, got {self.images.dtype}; divide bytes by 255"
             )
-        if not images.is_floating_point():
-            raise TypeError(
-                f"ImageSet: images must be floating point, got {images.dtype}; divide bytes by 255"
-            )
-        if labels.is_floating_point() or labels.ndim != 1:
-            raise TypeError(
-                "ImageSet: labels must be class indices of shape [n], not soft labels; "
-                f"got {labels.dtype} of shape {list(labels.shape)}"
-            )
-        if len(images) != len(labels):
-            raise ValueError(f"ImageSet: {len(images)} images but {len(labels)} labels")
-        self.images = images
-        self.labels = labels.long()
+        self.class_names = None if class_names is None else list(class_names)
+        self.preprocessing = preprocessing
 
     @staticmethod
     def from_dataset(dataset: Dataset[Any]) -> "ImageSet":
-        """Reads every ``(image, label)`` once, so random transforms are not drawn again."""
+        """Reads every sample once, so random transforms are not drawn again.
+
+        Args:
+            dataset: any ``Dataset`` of labelled samples.
+        """
         # With its own generator, the loader draws no seed from torch's.
-        batches = list(DataLoader(dataset, 1024, generator=torch.Generator()))
+        batches = list(DataLoader(dataset, 1024, collate_fn=collate, generator=torch.Generator()))
         if not batches:
             raise ValueError("ImageSet: the data set is empty")
-        if not isinstance(batches[0], list | tuple) or len(batches[0]) != 2:
-            raise TypeError("ImageSet: each item must be a pair of an image and its label")
-        return ImageSet(*(torch.cat(column) for column in zip(*batches, strict=True)))
+        x, y = (torch.cat(column) for column in zip(*batches, strict=True))
+        return ImageSet(
+            x, y, *(getattr(dataset, n, None) for n in ("class_names", "preprocessing"))
+        )
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -60,23 +67,57 @@ class ImageSet(Dataset[Batch]):
         return f"ImageSet({list(self.images.shape)}, device={self.images.device})"
 
     def to(self, device: torch.device | str) -> "ImageSet":
-        return ImageSet(self.images.to(device), self.labels.to(device))
+        """The same set on another device.
+
+        Args:
+            device: where to.
+        """
+        return self._holding(self.images.to(device), self.labels.to(device))
+
+    def subset(self, rows: slice | Tensor) -> "ImageSet":
+        """Some of the samples.
+
+        Args:
+            rows: their indices.
+        """
+        return self._holding(*self[rows])
 
     def split(self, held_out: int, *, seed: int = 0) -> tuple["ImageSet", "ImageSet"]:
-        """The rest, and ``held_out`` images drawn at random: the same ones for the same seed."""
-        if not 0 < held_out < len(self):
-            raise ValueError(f"split: held_out must be from 1 to {len(self) - 1}, got {held_out}")
-        order = torch.randperm(len(self), generator=torch.Generator().manual_seed(seed))
-        return ImageSet(*self[order[held_out:]]), ImageSet(*self[order[:held_out]])
+        """The rest, and some samples drawn at random.
+
+        Args:
+            held_out: how many to draw.
+            seed: the same seed draws the same samples.
+        """
+        rest, drawn = split_indices(len(self), held_out, seed)
+        return self.subset(rest), self.subset(drawn)
 
     def batches(self, batch_size: int, *, shuffle: bool = False) -> "Batches":
+        """Every sample once per pass, as ``(x, y)`` batches.
+
+        Args:
+            batch_size: of every batch but the last.
+            shuffle: whether each pass draws a new order from torch's generator.
+        """
         return Batches(self, batch_size, shuffle)
+
+    def fingerprint(self) -> str:
+        """A digest of all the images and labels."""
+        return digest([self.images, self.labels])
+
+    def _holding(self, images: Tensor, labels: Tensor) -> "ImageSet":
+        return ImageSet(images, labels, self.class_names, self.preprocessing)
+
+
+def split_indices(length: int, held_out: int, seed: int) -> tuple[Tensor, Tensor]:
+    if not 0 < held_out < length:
+        raise ValueError(f"split: held_out must be from 1 to {length - 1}, got {held_out}")
+    order = torch.randperm(length, generator=torch.Generator().manual_seed(seed))
+    return order[held_out:], order[:held_out]
 
 
 @dataclass(frozen=True)
 class Batches:
-    """Every image of a set once per pass. Each shuffled pass draws a new order from torch's RNG."""
-
     data: ImageSet
     batch_size: int
     shuffle: bool

@@ -53,9 +53,9 @@ def test_every_kind_of_data_gives_the_same_batches(numbered):
     ("images", "labels", "message"),
     [
         (torch.zeros(2, 3, dtype=torch.uint8), torch.zeros(2).long(), "divide bytes by 255"),
-        (torch.zeros(2, 3), torch.eye(2), "not soft labels"),
-        (torch.zeros(2, 3), torch.zeros(3).long(), "2 images but 3 labels"),
-        (torch.zeros(2, 3), [0, 1], "must be tensors"),
+        (torch.zeros(2, 3), torch.eye(2), "one-hot labels, pass y.argmax"),
+        (torch.zeros(2, 3), torch.zeros(3).long(), "2 inputs but 3 labels"),
+        (torch.zeros(2, 3), ["cat", "dog"], "must be class indices"),
     ],
 )
 def test_bad_tensors_are_named(images, labels, message):

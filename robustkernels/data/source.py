@@ -1,0 +1,255 @@
+"""One way to read every kind of labelled data."""
+
+import copy
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, Subset
+
+from robustkernels._utils.checks import check_counts
+from robustkernels.data.conversion import LABEL_KEYS, Batch, as_batch, collate, unpack
+from robustkernels.data.fingerprint import fingerprint_of_batches, fingerprint_of_samples
+from robustkernels.data.image_set import ImageSet, Splits, split_indices
+
+
+class DataSource:
+    """Labelled data of any kind, read as ``(x, y)`` batches of tensors.
+
+    Args:
+        data: ``(inputs, labels)`` as tensors or arrays, or a dict of the two; a ``Dataset``, or
+            anything else whose samples can be indexed; a ``DataLoader``, or another list or
+            iterable of batches; or a ``DataSource``.
+        dtype: what NumPy inputs become; by default, torch's default dtype.
+
+    Attributes:
+        data: what was given, with tensors and arrays as an ``ImageSet``.
+        is_indexed: whether samples can be picked, by ``take``, ``subset`` and ``split``.
+        class_names: the name of each label, or None.
+        preprocessing: how image files became inputs, as JSON, or None.
+    """
+
+    def __init__(self, data: "Data", dtype: torch.dtype | None = None) -> None:
+        if isinstance(data, DataSource):
+            data, dtype = data.data, dtype or data.dtype
+        self.data: Any = _checked(data, dtype)
+        self.dtype = dtype
+        self.is_indexed = _is_indexed(self.data)
+        origin = self.data
+        while isinstance(origin, DataLoader | Subset):
+            origin = origin.dataset
+        self.class_names = _class_names(origin)
+        record = getattr(origin, "preprocessing", None)
+        self.preprocessing: dict[str, Any] | None = record if isinstance(record, dict) else None
+
+    @property
+    def length(self) -> int | None:
+        """The number of samples, if it is known without reading them."""
+        data = self.data
+        if isinstance(data, DataLoader):
+            plain = type(data.batch_sampler) is BatchSampler and not data.drop_last
+            data = data.sampler if plain and not isinstance(data.dataset, IterableDataset) else None
+        elif not self.is_indexed and not isinstance(data, IterableDataset):
+            listed = isinstance(data, list | tuple)
+            return sum(len(unpack(batch)[0]) for batch in data) if listed else None
+        return len(data) if isinstance(data, Sized) else None
+
+    @property
+    def is_repeatable(self) -> bool:
+        """False for an iterator, such as a generator, which one pass uses up."""
+        return not isinstance(self.data, Iterator) or isinstance(self.data, Dataset)
+
+    def batches(self, size: int, workers: int = 0, pin_memory: bool = False) -> Iterator[Batch]:
+        """The samples in order, on their own device. Torch's global generator does not move.
+
+        Args:
+            size: of every batch but the last, whatever a loader's own batches are.
+            workers: processes that load indexed data which is not in memory.
+            pin_memory: whether such data is loaded into page-locked memory.
+        """
+        check_counts("data", 1, batch_size=size)
+        if isinstance(self.data, ImageSet):
+            return (self.data[start : start + size] for start in range(0, len(self.data), size))
+        if not self.is_indexed:
+            return _with_own_generator(_recut(self.own_batches(size), size))
+        rows = range(len(self.data))
+        cuts = [rows[start : start + size] for start in rows[::size]]
+        return _with_own_generator(self.take(cuts, workers, pin_memory))
+
+    def take(
+        self, rows: Iterable[Sequence[int] | Tensor], workers: int = 0, pin_memory: bool = False
+    ) -> Iterator[Batch]:
+        """Batches of indexed data. Random transforms draw from the global generators.
+
+        Args:
+            rows: the indices of each batch.
+            workers: processes that load data which is not in memory.
+            pin_memory: whether such data is loaded into page-locked memory.
+        """
+        if isinstance(self.data, ImageSet):
+            yield from (self.data[torch.as_tensor(batch, dtype=torch.long)] for batch in rows)
+            return
+        for x, y in DataLoader(
+            self.data,
+            batch_sampler=[torch.as_tensor(batch).tolist() for batch in rows],
+            num_workers=workers,
+            collate_fn=partial(collate, dtype=self.dtype),
+            pin_memory=pin_memory,
+        ):
+            yield x, y
+
+    def own_batches(self, size: int) -> Iterator[Batch]:
+        """The batches of data that is not indexed. Shuffling draws from the global generators.
+
+        Args:
+            size: of the batches of an ``IterableDataset`` of samples, which has none of its own.
+        """
+        samples = []
+        for item in self.data:
+            if isinstance(self.data, DataLoader) or not _is_sample(item, self.data):
+                yield as_batch(item, self.dtype)
+                continue
+            samples.append(item)
+            if len(samples) == size:
+                yield collate(samples, self.dtype)
+                samples = []
+        if samples:
+            yield collate(samples, self.dtype)
+
+    def subset(self, rows: Sequence[int] | Tensor) -> "DataSource":
+        """Some samples of indexed data.
+
+        Args:
+            rows: their indices.
+        """
+        if not self.is_indexed:
+            raise ValueError("cannot pick samples out of a loader or a stream; pass its data set")
+        index = torch.as_tensor(rows, dtype=torch.long)
+        if isinstance(self.data, ImageSet):
+            return DataSource(self.data.subset(index))
+        return DataSource(Subset(self.data, index.tolist()), self.dtype)
+
+    def split(self, held_out: int, *, seed: int = 0) -> tuple["DataSource", "DataSource"]:
+        """The rest of indexed data, and some samples drawn at random.
+
+        Args:
+            held_out: how many to draw.
+            seed: the same seed draws the same samples.
+        """
+        if not self.is_indexed:
+            raise ValueError("cannot hold samples out of a loader or a stream; pass its data set")
+        rest, drawn = split_indices(len(self.data), held_out, seed)
+        return self.subset(rest), self.subset(drawn)
+
+    def to(self, device: torch.device | str) -> "DataSource":
+        """Moves data that is in memory. Other data stays, and its reader moves each batch.
+
+        Args:
+            device: where to.
+        """
+        moved = copy.copy(self)
+        moved.data = self.data.to(device) if isinstance(self.data, ImageSet) else self.data
+        return moved
+
+    def fingerprint(self) -> str:
+        """A digest of the content, which shuffling and random augmentation leave unchanged.
+
+        It covers all of tensors, arrays and image folders. Of other data it covers the arrays that
+        the data set holds and a spread of samples; of an iterator, nothing.
+        """
+        data = self.data
+        if isinstance(data, DataLoader) and _is_map(data.dataset):
+            rows = getattr(data.sampler, "indices", None)  # As in SubsetRandomSampler.
+            samples = data.dataset if rows is None else Subset(data.dataset, rows)
+            if data.batch_sampler is not None:
+                return fingerprint_of_samples(samples, lambda s: as_batch(data.collate_fn(s)))
+        if self.is_indexed:
+            return fingerprint_of_samples(data, collate)
+        if not self.is_repeatable:
+            return "an iterator"
+        return fingerprint_of_batches(partial(self.own_batches, 1), isinstance(data, list | tuple))
+
+
+Data = DataSource | tuple[Any, Any] | Mapping[str, Any] | Dataset[Any] | Iterable[Any]
+
+
+def _checked(data: Any, dtype: torch.dtype | None) -> Any:
+    if isinstance(data, Splits) or (isinstance(data, Mapping) and {"train", "test"} <= set(data)):
+        raise TypeError("data holds a training and a test set: pass data.train or data.test")
+    starts_with_array = isinstance(data, tuple | list) and data and hasattr(data[0], "shape")
+    if starts_with_array or isinstance(data, Mapping):
+        if starts_with_array and len(data) > 3:
+            raise TypeError("data is a list of inputs without labels: pass (inputs, labels)")
+        return ImageSet(*as_batch(data, dtype))
+    readable = isinstance(data, Iterable) or _is_map(data)
+    if not readable or isinstance(data, str | bytes | Tensor | np.ndarray):
+        raise TypeError(
+            "data must be (inputs, labels), a Dataset, a DataLoader or an iterable of batches, "
+            f"got {type(data).__name__}"
+        )
+    return data
+
+
+def _is_map(data: Any) -> bool:
+    can_index = hasattr(data, "__getitem__") and isinstance(data, Sized)
+    return can_index and not isinstance(data, IterableDataset)
+
+
+def _is_indexed(data: Any) -> bool:
+    if isinstance(data, list | tuple):
+        return bool(data) and _is_sample(data[0], data)
+    return _is_map(data)
+
+
+def _is_sample(item: Any, data: Any) -> bool:
+    """A batch has a label for each row. One row with one label is a sample only in a Dataset."""
+    x, y = unpack(item)
+    labels = np.shape(y)
+    if not labels or not hasattr(x, "shape") or x.shape[:1] != labels[:1]:
+        return len(labels) == 0 or labels == (1,)
+    return labels == (1,) and isinstance(data, Dataset) and len(x.shape) == 3
+
+
+def _class_names(data: Any) -> list[str] | None:
+    names = getattr(data, "class_names", None)
+    names = getattr(data, "classes", None) if names is None else names  # As in torchvision.
+    if isinstance(columns := getattr(data, "features", None), Mapping):  # As in Hugging Face.
+        names = next((getattr(columns[k], "names", None) for k in LABEL_KEYS if k in columns), None)
+    listed = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
+    return list(names) if listed and names else None
+
+
+def _recut(batches: Iterable[Batch], size: int) -> Iterator[Batch]:
+    waiting: list[Batch] = []
+    count = 0
+    for x, y in batches:
+        while count + len(y) >= size:
+            room = size - count
+            yield _joined([*waiting, (x[:room], y[:room])])
+            x, y, waiting, count = x[room:], y[room:], [], 0
+        if len(y):  # Copies, as a loader may write its next batch into the same memory.
+            waiting.append((x.clone(), y.clone()))
+            count += len(y)
+    if waiting:
+        yield _joined(waiting)
+
+
+def _joined(batches: Sequence[Batch]) -> Batch:
+    if len(shapes := {tuple(x.shape[1:]) for x, _ in batches}) > 1:
+        raise ValueError(f"the samples differ in shape, such as {sorted(shapes)[:2]}: resize them")
+    return torch.cat([x for x, _ in batches]), torch.cat([y for _, y in batches])
+
+
+def _with_own_generator(batches: Iterator[Batch]) -> Iterator[Batch]:
+    """Loaders and transforms draw from a copy of torch's generator, which goes on between reads."""
+    state = torch.get_rng_state()
+    while True:
+        with torch.random.fork_rng([]):
+            torch.set_rng_state(state)
+            batch, state = next(batches, None), torch.get_rng_state()
+        if batch is None:
+            return
+        yield batch
