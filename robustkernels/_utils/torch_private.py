@@ -72,6 +72,10 @@ def has_hooks(module: nn.Module) -> bool:
     return any(vars(module).get(name, True) for name in _HOOKS)
 
 
+def hooks_of(module: nn.Module) -> list[object]:
+    return [hook for name in _HOOKS for hook in vars(module).get(name, {}).values()]
+
+
 def global_hooks() -> list[object]:
     """The hooks that every module runs."""
     tables = (getattr(nn.modules.module, f"_global{name}", {0: None}) for name in _HOOKS)

@@ -19,7 +19,6 @@ from robustkernels.data import NAMES, ImageSet
 from robustkernels.models import load_checkpoint, load_weights
 from robustkernels.training import Diversity, Epoch, Recipe, fit_recipe, named_recipe
 from robustkernels.training.loop.folder import BEST, LAST
-from robustkernels.training.loop.team import from_leader
 from robustkernels.training.recipes.train import holds_run
 
 HELP = "Train a classifier, by default with PGD-AT. Flags override the file, and both the recipe."
@@ -44,14 +43,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     with joined_ranks(True) as ranks:
-        settings, recipe = from_leader(ranks, lambda: _read_settings(arguments))
+        settings, recipe = ranks.on_first(lambda: _read_settings(arguments))
         view = argparse.Namespace(**vars(arguments) | settings, split=None)
         if view.download and ranks.count > 1:  # One download, not one for each rank.
-            from_leader(ranks, lambda: _read_data(view)[1])
+            ranks.on_first(lambda: _read_data(view)[1])
         device, (data, classes) = inputs.read_device(view), _read_data(view)
         model = _make_model(recipe, data[0][0], classes, settings["seed"]).to(device)
         teacher = _read_teacher(view.teacher, recipe) if view.teacher else None
-        out = from_leader(ranks, lambda: _open_folder(settings, recipe, bool(arguments.resume)))
+        out = ranks.on_first(lambda: _open_folder(settings, recipe, bool(arguments.resume)))
     if ranks.rank == 0:
         print(f"Training {recipe.model} with {recipe.method} in {out}", flush=True)
     history = fit_recipe(

@@ -117,7 +117,9 @@ def fit(
     source, held_out = hold_out(data, validation, device)
 
     with ExitStack() as stack:
-        ranks = stack.enter_context(joined_ranks(distributed))
+        ranks = stack.enter_context(
+            joined_ranks(distributed, "fit", option="distributed", may_go_alone=False)
+        )
         stack.enter_context(torch.enable_grad())
         stack.enter_context(seeded(seed_for(seed, "setup"), device))
         feed = Feed(source, batch_size, ranks, seed, workers)

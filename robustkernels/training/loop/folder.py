@@ -15,7 +15,6 @@ from robustkernels._utils.files import Location, replacing
 from robustkernels.models import load_checkpoint, save_checkpoint
 from robustkernels.training.loop.packing import pack, unpack
 from robustkernels.training.loop.state import State
-from robustkernels.training.loop.team import from_leader
 
 LAST, BEST, METRICS = "last.safetensors", "best.safetensors", "metrics.jsonl"
 _VERSION = 1
@@ -32,14 +31,14 @@ class RunFolder:
     def opened(self, state: State, resume: bool) -> Iterator[None]:
         """Locks the folder, and with ``resume`` brings ``state`` to its last checkpoint."""
         with ExitStack() as stack:
-            saved = from_leader(self._ranks, lambda: self._claim(stack, state, resume))
+            saved = self._ranks.on_first(lambda: self._claim(stack, state, resume))
             if saved:
                 state.restore(*saved)
             self.save(state)
             yield
 
     def save(self, state: State, *, as_best: bool = False) -> None:
-        from_leader(self._ranks, lambda: self._write(state, as_best))
+        self._ranks.on_first(lambda: self._write(state, as_best))
 
     def _claim(
         self, stack: ExitStack, state: State, resume: bool

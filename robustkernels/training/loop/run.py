@@ -17,7 +17,7 @@ from robustkernels.training.adversaries.adversary import Adversary
 from robustkernels.training.loop.feed import Feed
 from robustkernels.training.loop.folder import LAST, RunFolder
 from robustkernels.training.loop.state import Epoch, State, Tally
-from robustkernels.training.loop.team import share_buffers, summed
+from robustkernels.training.loop.team import share_buffers
 from robustkernels.training.loop.validation import Scores, Validator
 from robustkernels.training.methods.method import Method
 
@@ -136,7 +136,7 @@ class Run:
         """Adds the ranks' batches to the tally. All agree on whether a checkpoint is due."""
         tally, waited = self.state.tally, time.monotonic() - self._saved_at
         is_due = self.folder is not None and waited >= self.checkpoint_seconds
-        loss, seen, due = summed(self.ranks, [float(sum(losses)), images, is_due])
+        loss, seen, due = self.ranks.sum([float(sum(losses)), images, is_due])
         if not math.isfinite(loss):
             raise self._diverged(f"the loss is {loss}")
         tally.loss += loss / self.ranks.count

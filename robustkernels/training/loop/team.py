@@ -1,8 +1,7 @@
 """The processes that train one model together."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeVar, cast
 
 import torch
 from torch import distributed, nn
@@ -12,32 +11,6 @@ from robustkernels._utils.distributed import Ranks
 from robustkernels._utils.modules import device_of
 from robustkernels._utils.torch_private import broadcast_coalesced
 from robustkernels.training.methods.passes import parallel_wrapper
-
-T = TypeVar("T")
-
-
-def from_leader(ranks: Ranks, action: Callable[[], T]) -> T:
-    """Runs ``action`` on rank 0 alone. Every rank gets its result, or raises its error."""
-    if ranks.count == 1:
-        return action()
-    outcome: list[object] = [None, None]
-    if ranks.rank == 0:
-        try:
-            outcome[0] = action()
-        except Exception as error:
-            outcome[1] = error
-    distributed.broadcast_object_list(outcome, 0, ranks.group)
-    if isinstance(outcome[1], Exception):
-        raise outcome[1]
-    return cast(T, outcome[0])
-
-
-def summed(ranks: Ranks, values: Sequence[float]) -> Sequence[float]:
-    if ranks.count == 1:
-        return values
-    total = torch.tensor(values, dtype=torch.float64)
-    distributed.all_reduce(total, group=ranks.group)
-    return total.tolist()
 
 
 @contextmanager

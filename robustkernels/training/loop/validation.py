@@ -15,7 +15,6 @@ from robustkernels.attacks import fgsm, pgd
 from robustkernels.data import Data, ImageSet, as_batches
 from robustkernels.training.adversaries.adversary import Adversary, Attack
 from robustkernels.training.loop.feed import Source, as_source, is_indexed
-from robustkernels.training.loop.team import summed
 from robustkernels.training.metrics import count_right
 
 Validation = Data | int | Literal["auto"] | None
@@ -92,7 +91,7 @@ class Validator:
             batches: Any = as_batches(self._data, _BATCH_SIZE, shuffle=False, device=device)
             if is_indexed(self._data):
                 batches = islice(batches, ranks.rank, None, ranks.count)
-            seen, *right = summed(ranks, count_right(model, batches, self._attacks))
+            seen, *right = ranks.sum(count_right(model, batches, self._attacks))
         if not seen:
             raise ValueError("fit: the validation data is empty")
         return Scores(*(count / seen for count in right))

@@ -1,0 +1,231 @@
+"""What a resumed job must share with the saved one, as JSON that is the same in every process."""
+
+import dataclasses
+import enum
+import functools
+import hashlib
+import inspect
+import json
+import math
+import numbers
+import os
+import types
+from collections import deque
+from collections.abc import Iterator, Mapping, Set
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from robustkernels._utils import bytecode
+from robustkernels._utils.modules import unwrap_model
+from robustkernels._utils.torch_private import hooks_of
+
+_LONGEST = 4000  # Characters of JSON. A longer identity becomes its digest.
+_DEEPEST = 48
+_ELEMENTS_AT_ONCE = 1 << 22
+
+
+def digest(*tensors: Tensor | np.ndarray) -> str:
+    """Of the types, shapes and values, whatever the device and the layout in memory."""
+    total = hashlib.sha256()
+    for tensor in tensors:
+        if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
+            continue
+        total.update(f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}".encode())
+        if isinstance(tensor, np.ndarray):
+            total.update(np.ascontiguousarray(tensor).reshape(-1).view(np.uint8).data)
+        elif not tensor.is_meta:
+            dense = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
+            rows = torch.atleast_1d(dense)
+            for part in rows.split(max(1, _ELEMENTS_AT_ONCE * len(rows) // max(1, rows.numel()))):
+                flat = torch.empty(part.shape, dtype=part.dtype, device="cpu").copy_(part).flatten()
+                total.update(flat.view(torch.uint8).numpy().data)
+    return total.hexdigest()[:16]
+
+
+def identity_of(value: object, *, weights: bool = True) -> Any:
+    """JSON that is equal for values that compute the same, and that holds no address.
+
+    A user's function or class counts with its code and the outer values that it reads, but not
+    the counters and logs that it changes. Those of a library count by name.
+
+    Args:
+        value: a setting, a function, a model or any other object.
+        weights: whether the values of a module's parameters and buffers count.
+    """
+    return _Describer(weights).describe(value)
+
+
+def check_same(saved: Mapping[str, Any], wanted: Mapping[str, Any], describe: str) -> None:
+    """Raises ValueError at the first entry of `wanted` that `saved` does not share."""
+    for name, value in wanted.items():
+        for path, before, now in _differences(name, saved.get(name), json.loads(json.dumps(value))):
+            raise ValueError(f"{describe} has {path} = {_shown(before)}, not {_shown(now)}")
+
+
+def _differences(name: str, saved: Any, wanted: Any) -> Iterator[tuple[str, Any, Any]]:
+    if isinstance(saved, dict) and isinstance(wanted, dict):
+        if saved.get("class") != wanted.get("class"):
+            yield name, saved.get("class", saved), wanted.get("class", wanted)
+        for key in wanted | saved:
+            yield from _differences(f"{name}.{key}", saved.get(key), wanted.get(key))
+    elif saved != wanted:
+        yield name, saved, wanted
+
+
+def _shown(value: object) -> str:
+    text = str(value.get("class", value) if isinstance(value, dict) else value)
+    return text if len(text) <= 200 else f"{text[:200]}..."
+
+
+def _hashed(identity: object) -> str:
+    return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:16]
+
+
+class _Describer:
+    def __init__(self, weights: bool) -> None:
+        self._weights, self._depth = weights, 0
+        self._seen: dict[int, tuple[object, Any]] = {}  # Holds each value, so no id is reused.
+
+    def describe(self, value: Any) -> Any:
+        if isinstance(value, enum.Enum):
+            return str(value)
+        if isinstance(value, np.generic):
+            value = value.item()
+        if value is None or isinstance(value, bool | str):
+            return value
+        if isinstance(value, numbers.Real):
+            if isinstance(value, numbers.Integral) or float(value).is_integer():
+                return int(value)  # type: ignore[call-overload]
+            return float(value) if math.isfinite(value) else str(value)
+        if id(value) not in self._seen and self._depth < _DEEPEST:
+            self._seen[id(value)] = value, "..."  # What a cycle finds.
+            self._depth += 1
+            found = self._composite(value)
+            self._depth -= 1
+            if len(json.dumps(found)) > _LONGEST:
+                found = f"{type(value).__name__} {_hashed(found)}"
+            self._seen[id(value)] = value, found
+        return self._seen.get(id(value), (None, "..."))[1]
+
+    def _composite(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray) and value.dtype.hasobject:
+            return self.describe(value.tolist())
+        if isinstance(value, Tensor | np.ndarray):
+            return f"tensor {digest(value)}"
+        if isinstance(value, bytes | bytearray):
+            return f"bytes {digest(np.frombuffer(value, np.uint8))}"
+        if isinstance(value, os.PathLike):
+            return os.fsdecode(value)
+        if isinstance(value, nn.Module):
+            return self._module(unwrap_model(value))
+        if isinstance(value, Mapping):
+            return {str(self.describe(key)): self.describe(item) for key, item in value.items()}
+        if isinstance(value, list | tuple | deque):
+            return [self.describe(item) for item in value]
+        if isinstance(value, Set):
+            return sorted((self.describe(item) for item in value), key=_hashed)
+        if isinstance(value, functools.partial):
+            return self.describe({"function": value.func, "args": value.args, **value.keywords})
+        if isinstance(value, types.MethodType):
+            return {"method": value.__name__, "of": self.describe(value.__self__)}
+        if isinstance(value, types.FunctionType):
+            return self._function(value)
+        if isinstance(value, type):
+            return self._class(value)
+        if isinstance(value, types.BuiltinMethodType) and not inspect.ismodule(value.__self__):
+            return {"method": value.__name__, "of": self.describe(value.__self__)}
+        if inspect.ismodule(value) or inspect.isbuiltin(value):
+            return value.__name__
+        return self._object(value)
+
+    def _function(self, function: Any) -> Any:
+        code = function.__code__
+        if bytecode.is_library_file(code.co_filename):
+            if hasattr(function, "__wrapped__"):
+                return self.describe(function.__wrapped__)
+            name = f"{function.__module__.partition('.')[0]}.{function.__qualname__}"
+            made_with = self.describe(bytecode.values_read(function, with_globals=False))
+            return f"{name} {_hashed(made_with)}" if made_with else name
+        defaults = function.__defaults__, function.__kwdefaults__
+        parts = bytecode.instructions(code), defaults, bytecode.values_read(function)
+        return f"{function.__name__} {_hashed(self.describe(parts))}"
+
+    def _class(self, kind: type) -> str:
+        members = [
+            {name: _inner(member) for name, member in vars(base).items() if _counts(name, member)}
+            for base in bytecode.own_classes(kind)
+        ]
+        return f"{kind.__name__} {_hashed(self.describe(members))}" if members else kind.__name__
+
+    def _object(self, value: Any) -> Any:
+        kind = type(value)
+        if dataclasses.is_dataclass(value):
+            names = [field.name for field in dataclasses.fields(value) if field.compare]
+        elif isinstance(value, Iterator) or not bytecode.holds_settings(kind):
+            is_plain = isinstance(value, torch.dtype | complex | range | slice)
+            return repr(value) if is_plain else kind.__name__
+        else:
+            slots = (name for base in kind.__mro__ for name in vars(base).get("__slots__", ()))
+            names = [*getattr(value, "__dict__", ()), *slots]
+        return {"class": self.describe(kind), **self._attributes(value, names)}
+
+    def _attributes(self, value: object, names: list[str]) -> dict[str, Any]:
+        changing, is_own = bytecode.changing_attributes(type(value))
+        kept = (name for name in names if name not in changing and not name.startswith("__"))
+        shown = (name for name in kept if is_own or not name.startswith("_"))
+        return {name: self.describe(getattr(value, name, None)) for name in shown}
+
+    def _module(self, model: nn.Module) -> dict[str, Any]:
+        layers = {name: self._layer(layer) for name, layer in _layers(model, "")}
+        found = {"class": type(model).__name__, "layers": _hashed(layers)}
+        if self._weights:
+            changing = bytecode.changing_attributes(type(model))[0]
+            tensors = [*model.named_parameters(), *model.named_buffers()]
+            kept = [tensor for name, tensor in tensors if name not in changing]
+            found["weights"] = digest(*kept, *_quantised(list(model.state_dict().values())))
+        return found
+
+    def _layer(self, layer: nn.Module) -> list[Any]:
+        self._seen.setdefault(id(layer), (layer, "..."))
+        hooks = [self.describe(hook) for hook in hooks_of(layer)]
+        if isinstance(layer, torch.jit.ScriptModule | torch.fx.GraphModule):
+            return [getattr(layer, "code", None), hooks]
+        names = [name for name in vars(layer) if name not in _OF_EVERY_MODULE]
+        if type(layer).__module__.startswith("torch."):
+            # What a summary leaves out differs between versions, or follows from the weights.
+            hooks.append(summary := layer.extra_repr())
+            names = [name for name in names if not summary or callable(vars(layer)[name])]
+        return [self.describe(type(layer)), self._attributes(layer, names), hooks]
+
+
+_OF_EVERY_MODULE = {*vars(nn.Module()), "_compiled_call_impl"}
+
+
+def _layers(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
+    yield name, module
+    for child_name, child in module.named_children():
+        yield from _layers(unwrap_model(child), f"{name}.{child_name}")
+
+
+def _quantised(state: object) -> Iterator[Tensor]:
+    """A quantised layer's weights are in its state_dict, but are no parameters."""
+    if isinstance(state, Tensor) and state.is_quantized:
+        yield state
+    for item in state if isinstance(state, list | tuple) else ():
+        yield from _quantised(item)
+
+
+def _counts(name: str, member: object) -> bool:
+    """Methods and settings, without what Python and dataclasses write into a class."""
+    if inspect.isfunction(member):
+        return name not in ("__repr__", "__eq__", "__hash__", "__annotate_func__")
+    return not name.startswith("__") and name != "_abc_impl"
+
+
+def _inner(member: Any) -> Any:
+    if isinstance(member, property):
+        return member.fget
+    return member.__func__ if isinstance(member, staticmethod | classmethod) else member
