@@ -53,9 +53,8 @@ class ImageSet(Dataset[Batch]):
         if not batches:
             raise ValueError("ImageSet: the data set is empty")
         x, y = (torch.cat(column) for column in zip(*batches, strict=True))
-        return ImageSet(
-            x, y, *(getattr(dataset, n, None) for n in ("class_names", "preprocessing"))
-        )
+        names = getattr(dataset, "class_names", None)
+        return ImageSet(x, y, names, getattr(dataset, "preprocessing", None))
 
     def __len__(self) -> int:
         return len(self.labels)

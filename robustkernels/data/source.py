@@ -92,14 +92,13 @@ class DataSource:
         if isinstance(self.data, ImageSet):
             yield from (self.data[torch.as_tensor(batch, dtype=torch.long)] for batch in rows)
             return
-        for x, y in DataLoader(
+        yield from DataLoader(
             self.data,
             batch_sampler=[torch.as_tensor(batch).tolist() for batch in rows],
             num_workers=workers,
             collate_fn=partial(collate, dtype=self.dtype),
             pin_memory=pin_memory,
-        ):
-            yield x, y
+        )
 
     def own_batches(self, size: int) -> Iterator[Batch]:
         """The batches of data that is not indexed. Shuffling draws from the global generators.

@@ -63,8 +63,8 @@ def test_npz_keeps_floats_exactly_and_scales_bytes(tmp_path):
         ({"images": [[0.5]], "y": [0]}, "named x and y"),
         ({"x": np.array([[{}]]), "y": [0]}, "file of numbers"),
         ({"x": [[7]], "y": [0]}, "floats or bytes"),
-        ({"x": [[0.5]], "y": [[0.0, 1.0]]}, "soft labels"),
-        ({"x": [[0.5]], "y": [0, 1]}, "1 images but 2 labels"),
+        ({"x": [[0.5]], "y": [[0.0, 1.0]]}, "one-hot labels"),
+        ({"x": [[0.5]], "y": [0, 1]}, "1 inputs but 2 labels"),
     ],
 )
 def test_a_wrong_npz_is_named(arrays, cause, tmp_path):
