@@ -10,9 +10,9 @@ import torch
 
 import robustkernels as rk
 from robustkernels.models import logits_and_features
-from robustkernels.reproduction.demo.comparison import RECIPES, Trainer, score
+from robustkernels.reproduction.demo.comparison import DEMOS, Trainer, score
 
-RECIPE = RECIPES["mnist"]
+DEMO = DEMOS["mnist"]
 
 
 def print_row(*cells):
@@ -26,13 +26,13 @@ def print_header(setting, effect):
 
 
 def accuracies(model, test):
-    result = score(model, test, RECIPE.eps)
+    result = score(model, test, DEMO.eps)
     # A model trained on one-step attacks can hide its gradients from a short attack.
     longer = partial(
         rk.attacks.pgd,
-        eps=RECIPE.eps,
+        eps=DEMO.eps,
         steps=50,
-        step_size=RECIPE.eps / 10,
+        step_size=DEMO.eps / 10,
         restarts=3,
         stop_on_success=True,
         generator=torch.Generator().manual_seed(0),
@@ -72,7 +72,7 @@ def main():
     mnist = rk.data.load_mnist(arguments.folder)
     train = rk.data.ImageSet(*mnist.train[: arguments.train_images])
     test = rk.data.ImageSet(*mnist.test[: arguments.test_images])
-    trainer = Trainer(train, RECIPE, arguments.seed, progress=False)
+    trainer = Trainer(train, DEMO, arguments.seed, progress=False)
     print(rk.build_info())
     diversity_table(trainer, test)
     bottleneck_table(trainer, test)

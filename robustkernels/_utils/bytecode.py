@@ -14,6 +14,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 # A variable, then the attributes and constant keys that lead into it: ("args", ".eps").
 Route = tuple[Any, ...]
 
@@ -24,8 +26,11 @@ _LIBRARIES = (
     "<frozen",
 )
 _MUTATORS = {"append", "appendleft", "extend", "insert", "pop", "popleft", "remove", "clear"}
-_MUTATORS |= {"update", "setdefault", "write", "put", "add_", "add_scalar"}
-_CALLED_FOR_EACH_BATCH = ("__call__", "forward", "__getitem__")
+_MUTATORS |= {"update", "setdefault", "write", "put", "add_scalar"}
+_MUTATORS |= {name for name in dir(Tensor) if name.endswith("_") and not name.startswith("_")}
+# What these methods assign is state or a cache, and no setting.
+_CALLED_AT_WORK = {"__call__", "forward", "__getitem__", "step", "load_state_dict"}
+_CALLED_AT_WORK |= {"prepare", "updates", "objective"}
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
 
 
@@ -90,16 +95,20 @@ def values_read(function: Any, *, with_globals: bool = True) -> dict[str, Any]:
     }
 
 
-@functools.lru_cache(maxsize=1024)
 def changing_attributes(kind: type) -> tuple[frozenset[str], bool]:
     """The counters, logs and caches that its methods keep, and whether the user wrote it."""
+    return _changing_attributes(kind)
+
+
+@functools.lru_cache(maxsize=1024)
+def _changing_attributes(kind: Any) -> tuple[frozenset[str], bool]:
     found = set()
     for base in (base for base in kind.__mro__ if not _is_standard(base)):
         for name, method in vars(base).items():
             if not inspect.isfunction(method) or "init" in name:
                 continue
             code = getattr(inspect.unwrap(method), "__code__", method.__code__)
-            is_hot = name in _CALLED_FOR_EACH_BATCH
+            is_hot = name in _CALLED_AT_WORK
             if is_library_file(code.co_filename) and not is_hot:
                 continue
             for route, how in _uses(code, code.co_varnames[:1], False):

@@ -125,13 +125,13 @@ def _find_store(share: bool) -> tuple[Any, int, int]:
 
 @functools.cache
 def _launchers_store() -> tuple[Any, int, int]:
-    store, rank, count = next(distributed.rendezvous("env://"))
+    store, rank, count = next(distributed.rendezvous("env://"))  # type: ignore[attr-defined]
     return _ours(store), rank, count
 
 
 def _ours(store: Any) -> Any:
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # The store outlives a restart.
-    return distributed.PrefixStore(f"robustkernels/{attempt}", store)
+    return distributed.PrefixStore(f"robustkernels/{attempt}", store)  # type: ignore[attr-defined]
 
 
 @contextmanager

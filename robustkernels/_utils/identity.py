@@ -31,7 +31,7 @@ def digest(*tensors: Tensor | np.ndarray) -> str:
     """Of the types, shapes and values, whatever the device and the layout in memory."""
     total = hashlib.sha256()
     for tensor in tensors:
-        if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
+        if isinstance(tensor, Tensor) and nn.parameter.is_lazy(tensor):
             continue
         total.update(f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}".encode())
         if isinstance(tensor, np.ndarray):
@@ -61,23 +61,22 @@ def identity_of(value: object, *, weights: bool = True) -> Any:
 def check_same(saved: Mapping[str, Any], wanted: Mapping[str, Any], describe: str) -> None:
     """Raises ValueError at the first entry of `wanted` that `saved` does not share."""
     for name, value in wanted.items():
-        for path, before, now in _differences(name, saved.get(name), json.loads(json.dumps(value))):
-            raise ValueError(f"{describe} has {path} = {_shown(before)}, not {_shown(now)}")
+        before, now = saved.get(name), json.loads(json.dumps(value))
+        if before != now:
+            shown = _unlike(before, now), _unlike(now, before)
+            raise ValueError(f"{describe} has {name} = {shown[0]:.200}, not {shown[1]:.200}")
 
 
-def _differences(name: str, saved: Any, wanted: Any) -> Iterator[tuple[str, Any, Any]]:
-    if isinstance(saved, dict) and isinstance(wanted, dict):
-        if saved.get("class") != wanted.get("class"):
-            yield name, saved.get("class", saved), wanted.get("class", wanted)
-        for key in wanted | saved:
-            yield from _differences(f"{name}.{key}", saved.get(key), wanted.get(key))
-    elif saved != wanted:
-        yield name, saved, wanted
-
-
-def _shown(value: object) -> str:
-    text = str(value.get("class", value) if isinstance(value, dict) else value)
-    return text if len(text) <= 200 else f"{text[:200]}..."
+def _unlike(value: Any, other: Any) -> str:
+    """Those parts of `value` that `other` does not share."""
+    if not isinstance(value, dict):
+        return str(value)
+    if "class" in value and (not isinstance(other, dict) or other.get("class") != value["class"]):
+        return str(value["class"])
+    other = other if isinstance(other, dict) else {}
+    keys = [key for key in value | other if value.get(key) != other.get(key)]
+    parts = ", ".join(f"{key}={_unlike(value.get(key), other.get(key))}" for key in keys)
+    return f"{value.get('class', '')}({parts})"
 
 
 def _hashed(identity: object) -> str:
@@ -163,7 +162,10 @@ class _Describer:
     def _object(self, value: Any) -> Any:
         kind = type(value)
         if dataclasses.is_dataclass(value):
-            names = [field.name for field in dataclasses.fields(value) if field.compare]
+            declared = {f.name: f.compare and f.init for f in dataclasses.fields(value)}
+            is_frozen = kind.__dataclass_params__.frozen  # Then any other attribute is a cache.
+            names = [*declared, *(() if is_frozen else getattr(value, "__dict__", ()))]
+            names = [name for name in names if declared.get(name, True)]
         elif isinstance(value, Iterator) or not bytecode.holds_settings(kind):
             is_plain = isinstance(value, torch.dtype | complex | range | slice)
             return repr(value) if is_plain else kind.__name__
@@ -194,7 +196,10 @@ class _Describer:
         if isinstance(layer, torch.jit.ScriptModule | torch.fx.GraphModule):
             return [getattr(layer, "code", None), hooks]
         names = [name for name in vars(layer) if name not in _OF_EVERY_MODULE]
-        if type(layer).__module__.startswith("torch."):
+        if type(layer).__module__.startswith("robustkernels."):
+            names = [name for name in names if callable(vars(layer)[name])]
+            hooks.append(layer.extra_repr())
+        elif type(layer).__module__.startswith("torch."):
             # What a summary leaves out differs between versions, or follows from the weights.
             hooks.append(summary := layer.extra_repr())
             names = [name for name in names if not summary or callable(vars(layer)[name])]

@@ -3,7 +3,7 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from robustkernels.cli import attack, demo, evaluate, export, info, reproduce, train
 from robustkernels.native import __version__
@@ -23,6 +23,15 @@ _INTERRUPTED = 130  # what shells report for Ctrl-C
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """A command's `add_flags` adds those that depend on its other words."""
+        if add_flags := self.get_default("add_flags"):
+            try:
+                add_flags(args)
+            except (OSError, ValueError) as error:
+                self.exit(1, f"{self.prog}: error: {error}\n")
+        return super().parse_known_args(args, namespace)
 
 
 def make_parser() -> argparse.ArgumentParser:

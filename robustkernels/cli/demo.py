@@ -10,7 +10,7 @@ from robustkernels._utils.tables import format_table
 from robustkernels.cli import inputs
 from robustkernels.data import ImageSet, Splits, load_digits, load_mnist
 from robustkernels.native import build_info
-from robustkernels.reproduction.demo.comparison import PGD_STEPS, RECIPES, Trainer, compare_models
+from robustkernels.reproduction.demo.comparison import DEMOS, PGD_STEPS, Trainer, compare_models
 from robustkernels.reproduction.demo.speedup import time_kernels
 
 HELP = "Train three small models, attack each with PGD, and time the kernels."
@@ -24,7 +24,7 @@ _TRAINING = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--data", choices=list(RECIPES), default="digits", help="default: digits, with no download"
+        "--data", choices=list(DEMOS), default="digits", help="default: digits, with no download"
     )
     parser.add_argument("--data-dir", type=Path, metavar="DIR", help="the folder that holds MNIST")
     inputs.add_device_and_seed(parser)
@@ -32,13 +32,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     started = time.perf_counter()
-    device, recipe = inputs.read_device(arguments), RECIPES[arguments.data]
+    device, demo = inputs.read_device(arguments), DEMOS[arguments.data]
     data = _load(arguments.data, arguments.data_dir)
-    train, test = data.train.to(device), ImageSet(*data.test[: recipe.test_images]).to(device)
+    train, test = data.train.to(device), ImageSet(*data.test[: demo.test_images]).to(device)
     print(f"Training on {len(train):,} images of {arguments.data}; {_hardware(device)}", flush=True)
 
-    scores = compare_models(Trainer(train, recipe, arguments.seed), test)
-    print(f"\nAccuracy on {len(test):,} test images; the attack has Linf radius {recipe.eps}")
+    scores = compare_models(Trainer(train, demo, arguments.seed), test)
+    print(f"\nAccuracy on {len(test):,} test images; the attack has Linf radius {demo.eps}")
     rows = [
         [name, _TRAINING[name], f"{s.clean:.1%}", f"{s.robust:.1%}"] for name, s in scores.items()
     ]

@@ -3,19 +3,22 @@
 import argparse
 import itertools
 import shlex
-from dataclasses import asdict, fields
+from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.data import Dataset, Subset
 
+from robustkernels._utils.checks import check_counts
 from robustkernels._utils.distributed import joined_ranks
+from robustkernels._utils.files import replacing
+from robustkernels._utils.identity import check_same
 from robustkernels._utils.seeds import seeded
+from robustkernels._utils.settings import keywords_of
 from robustkernels.cli import inputs, train_settings
-from robustkernels.cli.train_settings import Settings
-from robustkernels.data import NAMES, ImageSet
+from robustkernels.cli.train_settings import CommandSettings, Values
+from robustkernels.data import NAMES, DataSource, ImageSet
 from robustkernels.models import load_checkpoint, load_weights
 from robustkernels.training import Diversity, Epoch, Recipe, fit_recipe, named_recipe
 from robustkernels.training.loop.folder import BEST, LAST
@@ -24,11 +27,6 @@ from robustkernels.training.recipes.train import holds_run
 HELP = "Train a classifier, by default with PGD-AT. Flags override the file, and both the recipe."
 
 _SETTINGS_FILE = "settings.toml"
-_DEFAULTS: Settings = dict(recipe="default", seed=0, device="cpu", precision="auto")
-_FOR_FIT = (
-    *("validation", "stop_on_overfitting", "seed", "channels_last"),
-    *("compile", "replay", "workers", "checkpoint_seconds"),
-)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,80 +36,81 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--resume", type=Path, metavar="DIR", help="go on with the run in DIR, or start it there")
     add("--quiet", action="store_true", help="show no progress bar")
-    train_settings.add_flags(parser)
+    parser.set_defaults(add_flags=lambda words: train_settings.add_flags(parser, _method_in(words)))
+
+
+def _method_in(words: Sequence[str]) -> object:
+    """The flags depend on the method, so it is looked up before they are parsed."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for flag in ("--method", "--resume"):
+        parser.add_argument(flag, nargs="?")
+    found, rest = parser.parse_known_args(words)
+    files = [Path(word) for word in rest if word.lower().endswith(".toml")]
+    files += [Path(found.resume, _SETTINGS_FILE).expanduser()] if found.resume else []
+    named = (train_settings.read_toml(file).get("method") for file in files if file.is_file())
+    return found.method or next(filter(None, named), None)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    with joined_ranks(True) as ranks:
-        settings, recipe = ranks.on_first(lambda: _read_settings(arguments))
-        view = argparse.Namespace(**vars(arguments) | settings, split=None)
-        if view.download and ranks.count > 1:  # One download, not one for each rank.
+    with joined_ranks(True, "train", may_go_alone=False) as ranks:
+        values = ranks.on_first(lambda: _read_settings(arguments))
+        command, recipe = _split(values)
+        view = argparse.Namespace(**vars(arguments) | asdict(command))
+        if command.download and ranks.count > 1:  # One download, not one for each rank.
             ranks.on_first(lambda: _read_data(view)[1])
         device, (data, classes) = inputs.read_device(view), _read_data(view)
-        model = _make_model(recipe, data[0][0], classes, settings["seed"]).to(device)
-        teacher = _read_teacher(view.teacher, recipe) if view.teacher else None
-        out = ranks.on_first(lambda: _open_folder(settings, recipe, bool(arguments.resume)))
+        model = _make_model(recipe, next(data.batches(1))[0][0], classes).to(device)
+        teacher = _read_teacher(command.teacher, recipe) if command.teacher else None
+        out = ranks.on_first(lambda: _open_folder(command, recipe, bool(arguments.resume)))
     if ranks.rank == 0:
         print(f"Training {recipe.model} with {recipe.method} in {out}", flush=True)
-    history = fit_recipe(
-        model,
-        data,
-        recipe,
-        teacher=teacher,
-        out=out,
-        resume=bool(arguments.resume),
-        progress=not arguments.quiet,
-        precision=getattr(torch, view.precision, view.precision),
-        **{key: settings[key] for key in _FOR_FIT if key in settings},
-    )
+    options: Values = dict(resume=bool(arguments.resume), progress=not arguments.quiet)
+    history = fit_recipe(model, data, recipe, teacher=teacher, out=out, **options)
     if ranks.rank == 0:
-        print(_summary(history, settings, recipe, out))
+        print(_summary(history, command, recipe, out))
 
 
-def _read_settings(arguments: argparse.Namespace) -> tuple[Settings, Recipe]:
-    given = train_settings.from_file(arguments.file) if arguments.file else {}
-    given |= train_settings.from_flags(arguments)
-    saved: Settings = {}
-    if arguments.resume:
+def _read_settings(arguments: argparse.Namespace) -> Values:
+    folder, saved = arguments.resume and arguments.resume.expanduser(), {}
+    if folder and holds_run(folder) and (folder / _SETTINGS_FILE).exists():
+        saved = train_settings.from_file(folder / _SETTINGS_FILE)
+    method = arguments.method or saved.get("method")
+    given = train_settings.from_file(arguments.file, method) if arguments.file else {}
+    given |= train_settings.from_flags(arguments, method or given.get("method"))
+    if folder:
         if arguments.out and Path(arguments.out) != arguments.resume:
             raise ValueError("--resume names the run's folder, so leave --out out")
-        given["out"] = str(folder := arguments.resume.expanduser())
-        if holds_run(folder) and (folder / _SETTINGS_FILE).exists():
-            saved = train_settings.from_file(folder / _SETTINGS_FILE)
-    settings = _DEFAULTS | saved | given
-    if "data" not in settings:
-        found = f"{arguments.resume} holds no run, and " if arguments.resume else ""
+        given["out"] = str(folder)
+    if "data" not in saved | given:
+        found = f"{folder} holds no run, and " if folder else ""
         raise ValueError(f"{found}a new run needs --data")
-    recipe = _recipe(settings)
     if saved:
-        before = asdict(_recipe(saved)) | {"recipe": saved["recipe"]}
-        for name, wanted in (asdict(recipe) | {"recipe": settings["recipe"]}).items():
-            if wanted != before[name]:
-                raise ValueError(f"the run in {folder} has {name} = {before[name]}, not {wanted}")
-    return settings, recipe
+        before, now = (_split(values)[1].identity() for values in (saved, saved | given))
+        check_same(before, now, f"the run in {folder}")
+    return saved | given
 
 
-def _recipe(settings: Settings) -> Recipe:
-    changes = {f.name: settings[f.name] for f in fields(Recipe) if f.name in settings}
-    return named_recipe(settings["recipe"], settings["data"], **changes)
+def _split(values: Values) -> tuple[CommandSettings, Recipe]:
+    own = {name: value for name, value in values.items() if name in keywords_of(CommandSettings)}
+    check_counts("train", 1, **{name: own[name] for name in ("size", "limit") if name in own})
+    command, changes = CommandSettings(**own), {k: v for k, v in values.items() if k not in own}
+    return command, named_recipe(command.recipe, command.data, **changes)
 
 
-def _read_data(arguments: argparse.Namespace) -> tuple[Dataset[Any], int]:
+def _read_data(arguments: argparse.Namespace) -> tuple[DataSource, int]:
     arguments.split = "train" if arguments.data in NAMES else None
     data = inputs.read_data(arguments)
     if not len(data):
         raise ValueError(f"{arguments.data} holds no images")
     classes = int(data.labels.max()) + 1 if isinstance(data, ImageSet) else len(data.classes)
     if arguments.limit is None or arguments.limit >= len(data):
-        return data, classes
+        return DataSource(data), classes
     # At random, as files are often sorted by class.
-    rows = torch.randperm(len(data), generator=torch.Generator().manual_seed(0))[: arguments.limit]
-    few = ImageSet(*data[rows]) if isinstance(data, ImageSet) else Subset(data, rows.tolist())
-    return few, classes
+    return DataSource(data).split(arguments.limit)[1], classes
 
 
-def _make_model(recipe: Recipe, image: torch.Tensor, classes: int, seed: int) -> nn.Module:
-    with seeded(seed, torch.device("cpu")):
+def _make_model(recipe: Recipe, image: torch.Tensor, classes: int) -> nn.Module:
+    with seeded(inputs.seed(str(recipe.seed)), torch.device("cpu")):
         model = inputs.own_model(recipe.model)
         if model is None:
             return recipe.make_model(image.shape, classes).to(image.dtype)
@@ -128,25 +127,25 @@ def _read_teacher(path: str, recipe: Recipe) -> nn.Module:
     return load_checkpoint(path).model if model is None else load_weights(model, path)
 
 
-def _open_folder(settings: Settings, recipe: Recipe, resume: bool) -> Path:
-    out = Path(settings["out"]).expanduser() if "out" in settings else _new_folder(settings, recipe)
+def _open_folder(command: CommandSettings, recipe: Recipe, resume: bool) -> Path:
+    out = Path(command.out).expanduser() if command.out else _new_folder(command, recipe)
     if not holds_run(out):
         # The whole recipe, so that the file still gives this run if a named recipe changes.
-        whole = {name: value for name, value in asdict(recipe).items() if value is not None}
-        if not recipe.is_adversarial:
-            del whole["eps"], whole["eps_ramp"]
-        kept = {key: value for key, value in settings.items() if key != "out"}
-        for key in {"data", "data_dir", "teacher"} & set(kept):  # To resume from any folder.
-            if key != "data" or kept[key] not in NAMES:
-                kept[key] = str(Path(kept[key]).expanduser().resolve())
-        train_settings.to_file(out / _SETTINGS_FILE, kept | whole)
+        values = {name: value for name, value in asdict(command).items() if value} | recipe.given()
+        for name in ("out", *(() if recipe.is_adversarial else ("eps", "eps_ramp"))):
+            values.pop(name, None)
+        for name in {"data", "data_dir", "teacher"} & set(values):  # To resume from any folder.
+            if name != "data" or values[name] not in NAMES:
+                values[name] = str(Path(values[name]).expanduser().resolve())
+        with replacing(out / _SETTINGS_FILE) as file:
+            file.write(train_settings.as_toml(values))
     elif not resume:
         raise FileExistsError(f"{out} holds a run already; pass --resume {out}, or another --out")
     return out
 
 
-def _new_folder(settings: Settings, recipe: Recipe) -> Path:
-    stem, numbers = f"{Path(settings['data']).stem}-{recipe.method}", itertools.count(1)
+def _new_folder(command: CommandSettings, recipe: Recipe) -> Path:
+    stem, numbers = f"{Path(command.data).stem}-{recipe.method.split(':')[-1]}", itertools.count(1)
     while True:
         folder = Path("runs", f"{stem}-{next(numbers)}")
         try:
@@ -156,7 +155,7 @@ def _new_folder(settings: Settings, recipe: Recipe) -> Path:
         return folder
 
 
-def _summary(history: list[Epoch], settings: Settings, recipe: Recipe, out: Path) -> str:
+def _summary(history: list[Epoch], command: CommandSettings, recipe: Recipe, out: Path) -> str:
     speed = sum(epoch.images for epoch in history) / sum(epoch.seconds for epoch in history)
     lines = [f"Trained {len(history)} epochs at {speed:,.0f} images a second"]
     best = next((epoch for epoch in reversed(history) if epoch.best), None)
@@ -170,11 +169,11 @@ def _summary(history: list[Epoch], settings: Settings, recipe: Recipe, out: Path
     lines.append(f"The model is in {checkpoint}")
     if recipe.is_adversarial:
         model = [recipe.model, "--weights"] if ":" in recipe.model else []
-        data = settings["data"] if settings["data"] in NAMES else "YOUR_TEST_DATA"
+        data = command.data if command.data in NAMES else "YOUR_TEST_DATA"
         words = [*model, str(checkpoint), "--data", data, "--eps", f"{recipe.eps:.6g}"]
-        words += ["--size", str(settings["size"])] if settings.get("size") else []
-        words += ["--grey"] if settings.get("grey") else []
-        words += ["--data-dir", settings["data_dir"]] if "data_dir" in settings else []
-        words += ["--norm", recipe.norm] if recipe.norm else []
+        words += ["--size", str(command.size)] if command.size else []
+        words += ["--grey"] if command.grey else []
+        words += ["--data-dir", command.data_dir] if command.data_dir else []
+        words += ["--norm", recipe.norm] if "norm" in recipe.settings else []
         lines.append(f"To test it: robustkernels evaluate {shlex.join(words)}")
     return "\n".join(lines)

@@ -4,187 +4,170 @@ import argparse
 import difflib
 import json
 import sys
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, is_dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from robustkernels._utils.files import replacing
+from robustkernels._utils.imports import is_import_name
+from robustkernels._utils.settings import Setting, keywords_of, setting, settings_of
 from robustkernels.cli import inputs
-from robustkernels.cli.inputs import count, number
-from robustkernels.data import NAMES
-from robustkernels.models import named as models
-from robustkernels.training import RECIPES
-from robustkernels.training.recipes.recipe import ATTACKS, LOSSES, METHODS
-from robustkernels.training.schedules import OPTIMIZERS
+from robustkernels.data import Augment
+from robustkernels.training import METHODS, RECIPES, Recipe
+from robustkernels.training.loop.options import FitOptions
+from robustkernels.training.recipes.recipe import ATTACKS, LOSSES, method_class
 
 if sys.version_info >= (3, 11):
     import tomllib
 else:
     import tomli as tomllib
 
-Settings = dict[str, Any]
+Values = dict[str, Any]
 
 
-def _whole(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
-    return int(text)
+@dataclass(frozen=True, kw_only=True)
+class CommandSettings:
+    """Those that only the command has.
+
+    Args:
+        data: a named set such as mnist or cifar10, an image folder, or an .npz of x and y.
+        data_dir: the folder that holds a named data set.
+        download: fetch a named data set that is not in --data-dir.
+        grey: read an image folder as one channel, not RGB.
+        size: resize the central square of an image folder's images to this.
+        limit: use only this many of the training images, drawn at random.
+        recipe: sets what is not given; by default PGD-AT, to suit the data.
+        teacher: a checkpoint for ib; without it, a teacher is trained first.
+        out: the run's folder; by default a new one in runs/.
+        device: by default cpu.
+    """
+
+    data: str
+    data_dir: str | None = None
+    download: bool = False
+    grey: bool = False
+    size: int | None = None
+    limit: int | None = None
+    recipe: str = setting("default", choices=RECIPES)
+    teacher: str | None = None
+    out: str | None = None
+    device: Literal["cpu", "cuda"] = "cpu"
 
 
-def _name_or_number(text: str) -> str | float:
-    return text if text.isalpha() else number(text)
+def _groups(method: object) -> dict[str, dict[str, Setting]]:
+    """By the title that --help shows. A user's method adds its fields, and those of its parts."""
+    own = [method_class(method)] if isinstance(method, str) and is_import_name(method) else []
+    parts = [type(getattr(kind, name)) for kind in own for name in ("attack", "loss")]
+    parts = [part for part in parts if is_dataclass(part)]
+    owners: dict[str, list[type]] = {
+        "data and run": [CommandSettings],
+        "recipe": [Recipe],
+        "training": [FitOptions, Augment],
+        "method": [*own, *METHODS.values()],
+        "attack and loss": [*parts, *ATTACKS.values(), *LOSSES.values()],
+    }
+    taken = {*keywords_of(CommandSettings), *keywords_of(FitOptions), *keywords_of(Augment)}
+    taken |= {*settings_of(Recipe), "quiet", "file"} - {"eps"}
+    for name in (name for kind in own for name in settings_of(kind) if name in taken):
+        raise ValueError(f"{method} has a field {name}, which is a setting of train; rename it")
+    groups: dict[str, dict[str, Setting]] = {title: {} for title in owners}
+    for title, kinds in owners.items():
+        for name, found in (item for kind in kinds for item in settings_of(kind).items()):
+            if not any(name in group for group in groups.values()):
+                groups[title][name] = found
+    return groups
 
 
-@dataclass(frozen=True)
-class _Setting:
-    read: Callable[[str], Any]
-    help: str
-    choices: Collection[str] | None = None
-    is_list: bool = False
+def _table(method: object) -> dict[str, Setting]:
+    return {name: found for group in _groups(method).values() for name, found in group.items()}
 
 
-def _choice(choices: Collection[str], help: str) -> _Setting:
-    return _Setting(str, help, list(choices))
-
-
-_GROUPS = {
-    "data": {
-        "data": _Setting(str, f"{', '.join(NAMES)}, an image folder, or an .npz of x and y"),
-        "data_dir": _Setting(str, "the folder that holds a named data set"),
-        "download": _Setting(bool, "fetch a named data set that is not in --data-dir"),
-        "grey": _Setting(bool, "read an image folder as one channel, not RGB"),
-        "size": _Setting(count, "resize the central square of an image folder's images to this"),
-        "limit": _Setting(count, "use only this many of the training images, drawn at random"),
-        "validation": _Setting(_whole, "images to hold out; default: a tenth, at most 1,000"),
-        "shift": _Setting(_whole, "move each image by up to this many pixels"),
-        "flip": _Setting(bool, "mirror half of the images"),
-    },
-    "model": {
-        "model": _Setting(str, f"{', '.join(models.NAMES)}, another size, or module:function"),
-        "variant": _choice(models.VARIANTS, "the backbone alone, or with exits"),
-        "members": _Setting(count, "train an ensemble of this many networks"),
-    },
-    "method": {
-        "recipe": _choice(RECIPES, "sets what is not given; default: PGD-AT, to suit the data"),
-        "method": _choice(METHODS, "replaces the recipe's method"),
-        "attack": _choice(ATTACKS, "replaces the method's attack, or gives it one"),
-        "eps": _Setting(number, "the attack's radius, such as 8/255"),
-        "least_eps": _Setting(number, "each image draws its radius from this to --eps"),
-        "eps_ramp": _Setting(number, "the share of the run over which the radius grows from 0"),
-        "norm": _choice(["linf", "l2"], "of the attack"),
-        "steps": _Setting(count, "of the attack"),
-        "step_size": _Setting(number, "of the attack"),
-        "clean_weight": _Setting(number, "of the clean batch's loss beside the adversarial one's"),
-        "loss": _choice(LOSSES, "replaces the method's classification loss"),
-        "smoothing": _Setting(number, "the share of the label's weight that other classes get"),
-        "weights": _Setting(number, "of the exits, from shallow to deep", is_list=True),
-        "gamma": _Setting(number, "the weight of the diversity loss's entropy"),
-        "mu": _Setting(number, "the weight of the diversity loss's log-determinant"),
-        "beta": _Setting(number, "the weight of the KL term of trades or ib"),
-        "temperature": _Setting(number, "of ib's softmax over features"),
-        "teacher": _Setting(str, "a checkpoint for ib; without it, a teacher is trained first"),
-        "teacher_epochs": _Setting(count, "default: as many as --epochs"),
-        "from_teacher": _Setting(bool, "start the student from the teacher's weights (default)"),
-        "awp": _Setting(number, "the size of the adversarial weight perturbation, such as 0.005"),
-        "ema": _Setting(number, "the decay of the weight average, such as 0.999"),
-    },
-    "schedule": {
-        "epochs": _Setting(count, "passes over the data"),
-        "batch_size": _Setting(count, "over all ranks"),
-        "optimizer": _choice(OPTIMIZERS, "sgd has a momentum of 0.9"),
-        "lr": _Setting(number, "the highest learning rate"),
-        "weight_decay": _Setting(number, "on all weights"),
-        "schedule": _Setting(
-            _name_or_number,
-            "cosine, triangular, constant, or the shares of the run at which lr falls tenfold",
-            is_list=True,
-        ),
-        "stop_on_overfitting": _Setting(
-            bool, "stop, and not only warn, at catastrophic overfitting"
-        ),
-    },
-    "run": {
-        "out": _Setting(str, "the run's folder; default: a new one in runs/"),
-        "seed": _Setting(inputs.seed, "default: 0"),
-        "device": _choice(["cpu", "cuda"], "default: cpu"),
-        "precision": _choice(
-            ["auto", "float32", "bfloat16", "float16"], "auto: bfloat16 on a GPU that has it"
-        ),
-        "channels_last": _Setting(bool, "use that layout where it pays (default)"),
-        "compile": _Setting(bool, "run the updates under torch.compile"),
-        "replay": _Setting(bool, "replay passes as CUDA graphs; it has not yet run on a GPU"),
-        "workers": _Setting(_whole, "processes that decode an image folder; default: 0"),
-        "checkpoint_seconds": _Setting(number, "how often to save within an epoch; default: 60"),
-    },
-}
-_SETTINGS = {key: setting for group in _GROUPS.values() for key, setting in group.items()}
-
-
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: argparse.ArgumentParser, method: object) -> None:
     parser.allow_abbrev = False  # --step would pass for --steps or --step-size.
-    for title, settings in _GROUPS.items():
+    for title, settings in _groups(method).items():
         group = parser.add_argument_group(title)
-        for key, setting in settings.items():
-            how: Settings = dict(type=setting.read, choices=setting.choices)
-            if setting.read is bool:
-                how = dict(action=argparse.BooleanOptionalAction)
-            elif setting.is_list:
-                how["nargs"] = "+"
-            group.add_argument(f"--{key.replace('_', '-')}", help=setting.help, **how)
+        group.conflict_handler = "resolve"  # The parser may have parsed before.
+        for name, found in settings.items():
+            how: Values = (
+                dict(action=argparse.BooleanOptionalAction) if found.single is bool else {}
+            )
+            how |= dict(nargs="+") if found.item else {}
+            how |= dict(metavar=f"{{{','.join(map(str, found.choices))}}}") if found.choices else {}
+            text = found.help.replace("``", "").replace("%", "%%")
+            group.add_argument(f"--{name.replace('_', '-')}", help=text, **how)
 
 
-def from_flags(arguments: argparse.Namespace) -> Settings:
-    return _tidied({key: value for key in _SETTINGS if (value := vars(arguments)[key]) is not None})
+def from_flags(arguments: argparse.Namespace, method: object) -> Values:
+    table = _table(method)
+    given = {k: value for k, value in vars(arguments).items() if k in table and value is not None}
+    return {k: _read(f"--{k.replace('_', '-')}", table[k], value) for k, value in given.items()}
 
 
-def from_file(path: Path) -> Settings:
+def read_toml(path: Path) -> Values:
     try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except ValueError as error:
         raise ValueError(
             f'{path} is not TOML: {error}. Put text and fractions in quotes, as in eps = "8/255"'
         ) from error
-    settings = {}
-    for written, value in table.items():
-        key = written.replace("-", "_")
-        if key not in _SETTINGS:
-            nearest = difflib.get_close_matches(key, _SETTINGS, n=1)
+
+
+def from_file(path: Path, method: object = None) -> Values:
+    written, values = read_toml(path), {}
+    table = _table(method or written.get("method"))
+    for key, value in written.items():
+        name = key.replace("-", "_")
+        if name not in table:
+            nearest = difflib.get_close_matches(name.lower(), table, n=1)
             hint = f"did you mean {nearest[0]!r}?" if nearest else "see robustkernels train --help"
-            raise ValueError(f"{path}: there is no setting {written!r}; {hint}")
-        try:
-            settings[key] = _converted(_SETTINGS[key], value)
-        except argparse.ArgumentTypeError as error:
-            raise ValueError(f"{path}: {written}: {error}") from None
-    return _tidied(settings)
+            raise ValueError(f"{path}: there is no setting {key!r}; {hint}")
+        if name in values:
+            raise ValueError(f"{path} sets {name} twice")
+        values[name] = _read(f"{path}: {key}", table[name], value)
+    return values
 
 
-def to_file(path: Path, settings: Settings) -> None:
+def as_toml(values: Values) -> bytes:
     # JSON spells these values as TOML does.
-    lines = (
-        f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in settings.items()
-    )
-    with replacing(path) as file:
-        file.write("".join(lines).encode())
+    lines = (f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in values.items())
+    return "".join(lines).encode()
 
 
-def _converted(setting: _Setting, value: object) -> Any:
-    if setting.read is bool:
-        if not isinstance(value, bool):
-            raise argparse.ArgumentTypeError(f"{value!r} is not true or false")
+def _read(where: str, found: Setting, value: Any) -> Any:
+    """A flag's text, or a value from a file, as the setting's type."""
+    items = value if isinstance(value, list) else [value]
+    is_name = found.single is str and any(str(item).isalpha() for item in items)
+    try:
+        if found.item and not is_name and not (found.single in (int, float) and len(items) == 1):
+            return [_READERS[found.item](item) for item in items]
+        if found.item and len(items) > 1:
+            raise ValueError(f"it is one name or a list of numbers, not {value}")
+        value = _READERS[found.single or str](items[0] if found.item else value)
+        if found.choices and value not in found.choices and not is_import_name(str(value)):
+            raise ValueError(f"{value!r} is not one of {', '.join(map(str, found.choices))}")
         return value
-    if setting.is_list:
-        return [setting.read(str(item)) for item in (value if isinstance(value, list) else [value])]
-    if setting.read is str and not isinstance(value, str):
-        raise argparse.ArgumentTypeError(f"{value!r} is not text")
-    if setting.choices and value not in setting.choices:
-        raise argparse.ArgumentTypeError(f"{value!r} is not one of {', '.join(setting.choices)}")
-    return setting.read(str(value))
+    except (ValueError, argparse.ArgumentTypeError) as error:
+        raise ValueError(f"{where}: {error}") from None
 
 
-def _tidied(settings: Settings) -> Settings:
-    """A schedule is one name, or a list of numbers."""
-    names = [item for item in settings.get("schedule", ()) if isinstance(item, str)]
-    if names and len(settings["schedule"]) > 1:
-        raise ValueError(f"schedule is one name or a list of numbers, not {settings['schedule']}")
-    return settings | {"schedule": names[0]} if names else settings
+def _whole(value: object) -> int:
+    if not str(value).removeprefix("-").isdecimal():
+        raise ValueError(f"{str(value)!r} is not a whole number")
+    return int(str(value))
+
+
+def _exactly(kind: type, name: str) -> Callable[[object], Any]:
+    def read(value: object) -> Any:
+        if not isinstance(value, kind):
+            raise ValueError(f"{value!r} is not {name}")
+        return value
+
+    return read
+
+
+_READERS: dict[type, Callable[[Any], Any]] = {
+    int: _whole,
+    float: lambda value: inputs.number(str(value)),
+    bool: _exactly(bool, "true or false"),
+    str: _exactly(str, "text"),
+}

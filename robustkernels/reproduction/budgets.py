@@ -8,16 +8,29 @@ FD, IB = "fd", "ib"
 
 @dataclass(frozen=True, kw_only=True)
 class Budget:
-    """``None`` is the paper's own setting, or all the images."""
+    """``None`` is the paper's own setting, or all the images.
 
-    resnet: str | None = None  # Stands in for the paper's ResNet.
+    Args:
+        resnet: stands in for the paper's ResNet.
+        train_images: with those held out for validation.
+        epochs: of every model.
+        costly_epochs: for models that take ten times as long an image.
+        validation_images: held out to choose the best epoch.
+        test_images: for the attacks in a ball, and rk.evaluate.
+        search_images: for JSMA, C&W, EAD and DeepFool.
+        cw_steps: of each round of the IB paper's C&W.
+        cw_rounds: of that attack.
+        seeds: how many times each model is trained.
+    """
+
+    resnet: str | None = None
     train_images: int | None = None
     epochs: int | None = None
-    costly_epochs: int | None = None  # For models that take ten times as long an image.
+    costly_epochs: int | None = None
     validation_images: int = 1000
-    test_images: int | None = None  # For the attacks in a ball.
-    search_images: int | None = None  # For JSMA, C&W, EAD and DeepFool.
-    cw_steps: int = 1000  # Of each round of the IB paper's C&W.
+    test_images: int | None = None
+    search_images: int | None = None
+    cw_steps: int = 1000
     cw_rounds: int = 9
     seeds: int = 1
 

@@ -1,6 +1,6 @@
 """The models that the papers compare, and our controls."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from robustkernels.reproduction.budgets import Budget
@@ -17,10 +17,9 @@ class Contender:
 
     def recipe(self, data: str, budget: Budget) -> Recipe:
         recipe = named_recipe(self.recipe_name, data, **self.changes)
-        if budget.resnet and "resnet" in recipe.model:
-            recipe = replace(recipe, model=budget.resnet)
-        epochs = budget.costly_epochs if self.is_costly else None
-        return replace(recipe, epochs=epochs or budget.epochs or recipe.epochs)
+        model = budget.resnet if budget.resnet and "resnet" in recipe.model else recipe.model
+        epochs = (self.is_costly and budget.costly_epochs) or budget.epochs or recipe.epochs
+        return Recipe(settings=recipe.given(), model=model, epochs=epochs)
 
 
 B, F, D, F_D = (Contender(name, name) for name in ("b", "f", "d", "f+d"))

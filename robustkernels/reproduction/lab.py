@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from robustkernels._utils.files import replacing
+from robustkernels._utils.identity import check_same
 from robustkernels._utils.seeds import seeded
 from robustkernels.attacks import fgsm
 from robustkernels.data import ImageSet, Splits
@@ -24,7 +25,7 @@ from robustkernels.ops.diversity import logdet_diversity
 from robustkernels.reproduction.budgets import Budget
 from robustkernels.reproduction.contenders import Contender
 from robustkernels.reproduction.protocols import Probe
-from robustkernels.training import Epoch, accuracy, fit_recipe
+from robustkernels.training import Epoch, Recipe, accuracy, fit_recipe
 from robustkernels.training.loop.folder import BEST
 from robustkernels.training.recipes.train import holds_run
 
@@ -46,7 +47,16 @@ def read_json(path: Path) -> Any:
 
 @dataclass
 class Lab:
-    """One data set under one budget. Its models have their folders in ``folder / name``."""
+    """One data set under one budget.
+
+    Args:
+        name: of the data set.
+        data: its training and test images.
+        budget: how much training and testing each model gets.
+        folder: for the results. The models are in ``folder / name``.
+        device: where the work is done.
+        progress: whether to show progress bars.
+    """
 
     name: str
     data: Splits
@@ -88,17 +98,13 @@ class Trial:
         self.recipe = contender.recipe(lab.name, lab.budget)
         self.folder = lab.folder / lab.name / f"{contender.name}-seed-{seed}"
         self.teacher = contender.teacher and Trial(lab, contender.teacher, seed)
-        recipe = {name: value for name, value in asdict(self.recipe).items() if value is not None}
         sizes = dict(train_images=len(lab.train), validation_images=lab.budget.validation_images)
-        self.settings = json.loads(json.dumps(recipe | sizes))  # As they will be read back.
+        self.settings = self.recipe.given() | sizes
         if holds_run(self.folder):
             saved = read_json(self.folder / "settings.json")
-            for name in sorted({*saved, *self.settings}):
-                if saved.get(name) != self.settings.get(name):
-                    raise ValueError(
-                        f"{self.folder} was trained with {name} = {saved.get(name)}, "
-                        f"not {self.settings.get(name)}; name another folder for these results"
-                    )
+            saved_sizes = {name: saved.pop(name, None) for name in sizes}
+            before, now = Recipe(**saved).identity() | saved_sizes, self.recipe.identity() | sizes
+            check_same(before, now, f"name another folder for these results: {self.folder}")
 
     @cached_property
     def model(self) -> nn.Module:

@@ -6,8 +6,8 @@ from robustkernels.training.adversaries.projected import PGD, FastStep
 from robustkernels.training.adversaries.scatter import Scatter
 from robustkernels.training.averaging import WeightAverage
 from robustkernels.training.loop.fit import fit
-from robustkernels.training.loop.run import CatastrophicOverfitting
 from robustkernels.training.loop.state import Epoch
+from robustkernels.training.loop.training_loop import CatastrophicOverfitting
 from robustkernels.training.methods.classification import (
     ADP,
     ADT,
@@ -19,7 +19,7 @@ from robustkernels.training.methods.classification import (
 )
 from robustkernels.training.methods.information_bottleneck import InformationBottleneck
 from robustkernels.training.methods.losses import CrossEntropy, Diversity
-from robustkernels.training.methods.method import Method
+from robustkernels.training.methods.method import METHODS, Method
 from robustkernels.training.methods.trades import TRADES
 from robustkernels.training.metrics import accuracy
 from robustkernels.training.recipes.named import RECIPES, named_recipe
@@ -29,6 +29,7 @@ from robustkernels.training.recipes.train import fit_recipe
 __all__ = [
     "ADP",
     "ADT",
+    "METHODS",
     "PGD",
     "PGDAT",
     "RECIPES",

@@ -19,8 +19,8 @@ def test_info_shows_every_build_fact(capsys):
 
 def test_a_short_demo_trains_a_robust_student_and_times_each_op(monkeypatch, capsys):
     epochs = {"plain_epochs": 10, "multi_exit_epochs": 4, "student_epochs": 10}
-    recipe = dataclasses.replace(comparison.RECIPES["digits"], test_images=120, **epochs)
-    monkeypatch.setitem(comparison.RECIPES, "digits", recipe)
+    demo = dataclasses.replace(comparison.DEMOS["digits"], test_images=120, **epochs)
+    monkeypatch.setitem(comparison.DEMOS, "digits", demo)
     monkeypatch.setattr(speedup, "_ROUNDS", 1)
     assert main(["demo"]) == 0
 

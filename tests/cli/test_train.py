@@ -70,7 +70,7 @@ def test_a_file_gives_the_run_that_flags_do_and_flags_override_it():
     assert_same_weights(model_in("file"), model_in("flags"))
     assert_same_weights(model_in("again"), model_in("flags"))
     method = load_checkpoint("file/last.safetensors").metadata["training"]["settings"]["method"]
-    assert method.startswith(f"TRADES(attack=PGD(eps={8 / 255}")
+    assert (method["class"], method["attack"]["eps"]) == ("TRADES", 8 / 255)
 
 
 def test_a_teacher_is_trained_first_unless_one_is_given():

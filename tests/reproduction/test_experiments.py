@@ -70,7 +70,7 @@ def test_results_of_another_budget_are_never_mixed_in(lab):
     lab.budget = replace(lab.budget, test_images=359)
     assert trial.accuracies_under(probe) != few
     lab.budget = replace(lab.budget, epochs=3)
-    with pytest.raises(ValueError, match="was trained with epochs = 2, not 3"):
+    with pytest.raises(ValueError, match="has epochs = 2, not 3"):
         lab.trials(contenders.PLAIN)
 
 

@@ -80,16 +80,16 @@ def test_bad_arguments_are_named(linear, batch):
     optimizer = torch.optim.SGD(linear.parameters(), 0.1)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
     for options, message in [
-        ({"epochs": 0}, "epochs must be at least 1"),
+        ({"epochs": 0}, "epochs must be an integer >= 1"),
         ({"method": Standard}, "must be a Method instance"),
         ({"lr": 0.1, "optimizer": optimizer}, "lr or optimizer, not both"),
         ({"scheduler": scheduler}, "scheduler's own optimizer"),
         ({"data": (batch[0][:0], batch[1][:0])}, "data is empty"),
         ({"data": (batch[0], batch[1] + 1)}, r"labels span \[1, 10\], but the model has 10"),
-        ({"batch_size": 0}, "batch_size must be at least 1"),
+        ({"batch_size": 0}, "batch_size must be an integer >= 1"),
         ({"lr": -1.0}, "lr must be positive"),
         ({"schedule": "cosin"}, "schedule must be 'cosine'"),
-        ({"schedule": [80, 120]}, "shares of the run"),
+        ({"schedule": [80, 120]}, "fractions of the run"),
         ({"eps_ramp": 0.5}, "eps_ramp needs a method with an attack"),
         ({"method": PGDAT(8), "eps_ramp": 1, "batch_size": 2}, "eps=8 is wider"),
         ({"validation": 32}, "cannot hold 32 of 32"),

@@ -116,7 +116,7 @@ def test_a_compiled_method_takes_the_same_steps(name, batch):
     ("make", "message"),
     [
         (lambda: Standard(attack=PGD), "attack must be like"),
-        (lambda: Standard(loss=F.cross_entropy), "loss must be like"),
+        (lambda: Standard(loss=torch.nn.CrossEntropyLoss), "loss must be like"),
         (lambda: Standard(awp=-1), "awp must be finite"),
         (lambda: TRADES(beta=-1), "beta must be finite"),
         (lambda: TRADES(0.3, steps=3, attack=PGD(0.1)), "set eps, steps on that attack"),
@@ -129,7 +129,7 @@ def test_a_bad_setting_is_named(make, message):
 
 
 def test_soft_labels_are_refused(resnet, batch):
-    with pytest.raises(TypeError, match="not soft labels"):
+    with pytest.raises(ValueError, match="must be class indices"):
         next(Standard().losses(resnet, batch[0], F.one_hot(batch[1], 10).float()))
 
 

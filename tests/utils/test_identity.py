@@ -125,5 +125,7 @@ def test_cycles_and_deep_nests_end():
 def test_a_difference_is_named():
     saved = {"seed": 0, "attack": identity_of(Ball(0.1))}
     check_same(saved, {"seed": 0.0, "attack": identity_of(Ball(0.1))}, "the run")
-    with pytest.raises(ValueError, match=r"^the run has attack.eps = 0.1, not 0.2$"):
+    with pytest.raises(
+        ValueError, match=r"^the run has attack = Ball.*\(eps=0.1\), not .*\(eps=0.2\)$"
+    ):
         check_same(saved, {"attack": identity_of(Ball(0.2))}, "the run")

@@ -27,7 +27,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Demo:
     """``eps`` is the Linf radius of the student's training, and of the attack on every model."""
 
     eps: float
@@ -38,8 +38,8 @@ class Recipe:
     test_images: int
 
 
-RECIPES = {
-    "digits": Recipe(
+DEMOS = {
+    "digits": Demo(
         eps=0.15,
         plain_epochs=30,
         multi_exit_epochs=15,
@@ -47,7 +47,7 @@ RECIPES = {
         batch_size=64,
         test_images=360,
     ),
-    "mnist": Recipe(
+    "mnist": Demo(
         eps=0.2,
         plain_epochs=2,
         multi_exit_epochs=1,
@@ -63,14 +63,14 @@ class Trainer:
     """Trains each of the three models on ``data``, on the device that holds it."""
 
     data: ImageSet
-    recipe: Recipe
+    demo: Demo
     seed: int = 0
     progress: bool = True
 
     def plain(self) -> nn.Module:
         with seeded(self.seed, _CPU):
             model = SmallCNN(self.data.images.shape[1:], _CLASSES)
-        return self._fit("plain", model, Standard(), self.recipe.plain_epochs, lr=5e-3)
+        return self._fit("plain", model, Standard(), self.demo.plain_epochs, lr=5e-3)
 
     def multi_exit(self, **loss_options: Any) -> MultiExit:
         """The F+D variant, on a ResNet narrow enough for a CPU."""
@@ -80,12 +80,12 @@ class Trainer:
             taps = ["layer1", "layer2", "layer3"]
             model = MultiExit(backbone, taps, _CLASSES, example, pyramid_width=16, exit_width=32)
         method = EnsembleDiversity(weights=(1, 2, 3), **loss_options)
-        return self._fit("multi-exit", model, method, self.recipe.multi_exit_epochs, lr=1e-2)
+        return self._fit("multi-exit", model, method, self.demo.multi_exit_epochs, lr=1e-2)
 
     def student(self, teacher: nn.Module, **loss_options: Any) -> nn.Module:
-        method = InformationBottleneck(teacher, eps=self.recipe.eps, **loss_options)
+        method = InformationBottleneck(teacher, eps=self.demo.eps, **loss_options)
         model = copy.deepcopy(teacher)
-        return self._fit("student", model, method, self.recipe.student_epochs, lr=5e-3)
+        return self._fit("student", model, method, self.demo.student_epochs, lr=5e-3)
 
     def _fit(self, name: str, model: Model, method: Method, epochs: int, lr: float) -> Model:
         model.to(self.data.images.device)
@@ -94,7 +94,7 @@ class Trainer:
             self.data,
             method=method,
             epochs=epochs,
-            batch_size=self.recipe.batch_size,
+            batch_size=self.demo.batch_size,
             lr=lr,
             validation=None,
             seed=self.seed,
@@ -121,6 +121,6 @@ def compare_models(trainer: Trainer, test: ImageSet) -> dict[str, Score]:
     plain = trainer.plain()
     models = {"plain": plain, "multi-exit": trainer.multi_exit(), "student": trainer.student(plain)}
     return {
-        name: score(model, test, trainer.recipe.eps, progress=trainer.progress and f"attack {name}")
+        name: score(model, test, trainer.demo.eps, progress=trainer.progress and f"attack {name}")
         for name, model in models.items()
     }

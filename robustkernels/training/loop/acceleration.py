@@ -3,28 +3,26 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from robustkernels._utils.checks import check_choice
 from robustkernels._utils.modules import in_mode
 from robustkernels.training.adversaries.adversary import Adversary
 from robustkernels.training.methods.method import Method
 
-Precision = torch.dtype | Literal["auto"]
+PrecisionName = Literal["auto", "float32", "bfloat16", "float16"]
 
 
-def autocast_type(precision: Precision, device: torch.device) -> torch.dtype | None:
+def autocast_type(precision: Any, device: torch.device) -> torch.dtype | None:
+    precision = getattr(torch, precision, precision) if isinstance(precision, str) else precision
     if precision == "auto":
         is_native = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
         return torch.bfloat16 if is_native else None
-    if precision not in (torch.float32, torch.bfloat16, torch.float16):
-        raise ValueError(
-            "fit: precision must be 'auto', torch.float32, torch.bfloat16 or torch.float16, "
-            f"not {precision!r}"
-        )
+    check_choice("fit", "precision", precision, (torch.float32, torch.bfloat16, torch.float16))
     return None if precision == torch.float32 else precision
 
 

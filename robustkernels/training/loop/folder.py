@@ -12,20 +12,22 @@ from torch import Tensor
 
 from robustkernels._utils.distributed import Ranks
 from robustkernels._utils.files import Location, replacing
+from robustkernels._utils.identity import check_same
 from robustkernels.models import load_checkpoint, save_checkpoint
 from robustkernels.training.loop.packing import pack, unpack
+from robustkernels.training.loop.run_identity import RunIdentity
 from robustkernels.training.loop.state import State
 
 LAST, BEST, METRICS = "last.safetensors", "best.safetensors", "metrics.jsonl"
-_VERSION = 1
+_VERSION = 2
 
 
 class RunFolder:
     """Only rank 0 touches the files, so machines need no shared disk."""
 
-    def __init__(self, path: Location, settings: dict[str, Any], ranks: Ranks) -> None:
+    def __init__(self, path: Location, identity: RunIdentity, ranks: Ranks) -> None:
         self.path, self._ranks = Path(path).expanduser(), ranks
-        self._settings = json.loads(json.dumps(settings))  # As they will be read back.
+        self._identity, self._settings = identity, identity.record()
 
     @contextmanager
     def opened(self, state: State, resume: bool) -> Iterator[None]:
@@ -33,7 +35,7 @@ class RunFolder:
         with ExitStack() as stack:
             saved = self._ranks.on_first(lambda: self._claim(stack, state, resume))
             if saved:
-                state.restore(*saved)
+                state.load_state_dict(*saved)
             self.save(state)
             yield
 
@@ -63,13 +65,14 @@ class RunFolder:
     def _read(self, state: State) -> tuple[dict[str, Tensor], dict[str, Any]]:
         path = self.path / LAST
         # A copy takes the weights, so that a refused checkpoint leaves the caller's model alone.
-        model, metadata, extra = load_checkpoint(path, copy.deepcopy(state.product))
+        model, metadata, extra = load_checkpoint(path, copy.deepcopy(state.final_model))
         record = metadata.get("training", {})
-        if record.get("version") != _VERSION or "state" not in record:
-            raise ValueError(f"fit: {path} holds no training state of version {_VERSION}")
-        for name, value in self._settings.items():
-            if (saved := record["settings"].get(name)) != value:
-                raise ValueError(f"fit: the run in {self.path} has {name} = {saved}, not {value}")
+        if record.get("version") not in (1, _VERSION) or "state" not in record:
+            raise ValueError(f"fit: {path} holds no training state of version 1 or {_VERSION}")
+        if record["version"] == 1:
+            self._identity.check_version_1(record["settings"], f"fit: the run in {self.path}")
+        else:
+            check_same(record["settings"], self._settings, f"fit: the run in {self.path}")
         weights = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
         return weights, unpack(record["state"], extra)
 
@@ -78,9 +81,11 @@ class RunFolder:
         # A kill between the files is harmless: the epoch is repeated, or the metrics are rewritten.
         if as_best:
             about = record | {"epoch": asdict(state.history[-1])}
-            save_checkpoint(state.product, self.path / BEST, metadata={"training": about})
+            save_checkpoint(state.final_model, self.path / BEST, metadata={"training": about})
         extra: dict[str, Tensor] = {}
-        about = record | {"state": pack(state.besides_product(), "training", extra)}
-        save_checkpoint(state.product, self.path / LAST, metadata={"training": about}, extra=extra)
+        about = record | {"state": pack(state.state_dict(), "training", extra)}
+        save_checkpoint(
+            state.final_model, self.path / LAST, metadata={"training": about}, extra=extra
+        )
         with replacing(self.path / METRICS) as file:
             file.writelines(f"{json.dumps(asdict(epoch))}\n".encode() for epoch in state.history)

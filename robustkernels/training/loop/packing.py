@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 
@@ -36,3 +37,9 @@ def unpack(packed: Any, tensors: Mapping[str, Tensor]) -> Any:
         return tuple(unpack(content, tensors))
     items = {key: unpack(item, tensors) for key, item in content}
     return Counter(items) if kind == "counter" else items
+
+
+def moved(value: Any, device: torch.device) -> Any:
+    tensors: dict[str, Tensor] = {}
+    packed = pack(value, "", tensors)
+    return unpack(packed, {name: tensor.to(device) for name, tensor in tensors.items()})

@@ -8,30 +8,48 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from robustkernels._utils.modules import device_of
 from robustkernels.training.averaging import WeightAverage
 from robustkernels.training.loop.acceleration import match_layouts
+from robustkernels.training.loop.packing import moved
+from robustkernels.training.methods.method import Method
 
 
 @dataclass(frozen=True)
 class Epoch:
-    """What ``fit`` records of one pass over the data. The accuracies are on the validation data."""
+    """What ``fit`` records of one pass over the data.
+
+    Args:
+        epoch: its number, from 1.
+        loss: the mean over its batches.
+        lr: the rate after its last batch.
+        eps: the radius of its last batch's attack.
+        images: how many it trained on.
+        seconds: its time, without validation and checkpoints.
+        data_seconds: the part of that spent on fetching and augmenting batches.
+        validation_accuracy: on the clean validation data.
+        robust_accuracy: on that data under PGD.
+        one_step_accuracy: on that data under FGSM.
+        catastrophic_overfitting: whether it shows that failure.
+        best: whether it is the best so far.
+    """
 
     epoch: int
     loss: float
-    lr: float  # After the last batch.
-    eps: float | None  # Of the last batch's attack.
+    lr: float
+    eps: float | None
     images: int
-    seconds: float  # Without validation and checkpoints.
-    data_seconds: float  # The part of them spent on fetching and augmenting batches.
+    seconds: float
+    data_seconds: float
     validation_accuracy: float | None
     robust_accuracy: float | None
     one_step_accuracy: float | None
     catastrophic_overfitting: bool
-    best: bool  # So far.
+    best: bool
 
 
 @dataclass
-class Tally:
+class EpochTotals:
     """Sums over the batches so far of the present epoch."""
 
     batches: int = 0
@@ -44,16 +62,17 @@ class Tally:
 @dataclass
 class State:
     model: nn.Module
+    method: Method
     optimizer: Optimizer
     scheduler: LRScheduler | None
     scaler: torch.amp.GradScaler
     average: WeightAverage | None
     history: list[Epoch] = field(default_factory=list)
-    tally: Tally = field(default_factory=Tally)
+    totals: EpochTotals = field(default_factory=EpochTotals)
     best_weights: dict[str, Tensor] | None = None
 
     @property
-    def product(self) -> nn.Module:
+    def final_model(self) -> nn.Module:
         """The model that is validated and saved."""
         return self.average.model if self.average else self.model
 
@@ -64,31 +83,35 @@ class State:
         return bool(torch.stack(checks).all())
 
     def keep_as_best(self) -> None:
-        weights = self.product.state_dict().items()
+        weights = self.final_model.state_dict().items()
         self.best_weights = {name: tensor.to("cpu", copy=True) for name, tensor in weights}
 
-    def besides_product(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
+        """All but the weights of `final_model`."""
         return {
             "history": [asdict(epoch) for epoch in self.history],
-            "tally": asdict(self.tally),
+            "tally": asdict(self.totals),
             "optimizer": self.optimizer.state_dict(),
             "scheduler": self.scheduler and self.scheduler.state_dict(),
             "scaler": self.scaler.state_dict(),
             "unaveraged": self.average and self.model.state_dict(),
             "averaged_updates": self.average and self.average.updates,
+            "method": self.method.state_dict(),
             "best": self.best_weights,
         }
 
-    def restore(self, product: dict[str, Tensor], saved: dict[str, Any]) -> None:
-        self.product.load_state_dict(product)
+    def load_state_dict(self, weights: dict[str, Tensor], saved: dict[str, Any]) -> None:
+        self.final_model.load_state_dict(weights)
         self.history = [Epoch(**epoch) for epoch in saved["history"]]
-        self.tally, self.best_weights = Tally(**saved["tally"]), saved["best"]
+        self.totals, self.best_weights = EpochTotals(**saved["tally"]), saved["best"]
         self.optimizer.load_state_dict(saved["optimizer"])
         match_layouts(self.optimizer)
         if self.scheduler:
             self.scheduler.load_state_dict(saved["scheduler"])
         if saved["scaler"]:
             self.scaler.load_state_dict(saved["scaler"])
+        if saved.get("method"):
+            self.method.load_state_dict(moved(saved["method"], device_of(self.model)))
         if self.average:
             self.model.load_state_dict(saved["unaveraged"])
             self.average.updates = saved["averaged_updates"]

@@ -3,58 +3,51 @@
 import copy
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
-from robustkernels._utils.modules import device_of
+from robustkernels._utils.checks import check_sizes
+from robustkernels._utils.modules import device_of, unwrap_model
 from robustkernels.models import logits_and_features
 from robustkernels.ops.feature_kl import feature_kl, information_bottleneck_loss
-from robustkernels.training.adversaries.adversary import Attack, Radius, check_sizes
+from robustkernels.training.adversaries.adversary import DEFAULT_EPS
 from robustkernels.training.adversaries.projected import FastStep
-from robustkernels.training.methods.losses import CrossEntropy, Loss
-from robustkernels.training.methods.method import Inputs, Method, chosen_attack
-from robustkernels.training.methods.passes import Pass, bare
+from robustkernels.training.methods.losses import CrossEntropy
+from robustkernels.training.methods.method import Inputs, Method
+from robustkernels.training.methods.passes import Pass
 
 
-class InformationBottleneck(Method):
+@dataclass(init=False, eq=False, kw_only=True)
+class InformationBottleneck(Method, name="ib"):
     """Two updates a batch with ``rk.information_bottleneck_loss``: adversarial, then clean.
 
-    Both pull the student's features towards the teacher's features of the clean batch. Unless one
-    is given, the attack is ``FastStep(eps, **settings)``; eps is 8/255 by default.
+    Both pull the student's features towards the teacher's features of the clean batch.
 
     Args:
         teacher: a classifier trained on clean data. The method keeps a frozen copy of it.
-        loss: takes the place of the cross-entropy.
-        from_teacher: whether ``prepare`` gives a student the teacher's weights, so that their
-            features correspond. It does so once, so a second ``fit`` goes on from the first.
+        beta: the weight of the KL term.
+        temperature: of the softmax over features.
+        from_teacher: start the student from the teacher's weights, so that their features
+            correspond. That happens once, so a second ``fit`` goes on from the first.
+        settings: those of ``Method`` and of ``FastStep``.
     """
 
-    def __init__(
-        self,
-        teacher: nn.Module,
-        *,
-        eps: Radius | None = None,
-        beta: float = 1e-3,
-        temperature: float = 1.0,
-        from_teacher: bool = True,
-        attack: Attack | None = None,
-        loss: Loss | None = None,
-        awp: float = 0.0,
-        **settings: Any,
-    ) -> None:
-        attack = chosen_attack(self, attack, FastStep, eps, settings)
-        super().__init__(attack=attack, loss=loss, awp=awp)
-        check_sizes(self, beta=beta)
-        self.teacher = copy.deepcopy(bare(teacher)).eval().requires_grad_(False)
-        self.beta = beta
-        self.temperature = temperature
-        self.from_teacher = from_teacher
-        self._students: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+    attack = FastStep(DEFAULT_EPS)
+    teacher: nn.Module = field(kw_only=False, repr=False)
+    beta: float = 1e-3
+    temperature: float = 1.0
+    from_teacher: bool = True
+    _students: weakref.WeakSet[nn.Module] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        check_sizes("InformationBottleneck", beta=self.beta, temperature=self.temperature)
+        self.teacher = copy.deepcopy(unwrap_model(self.teacher)).eval().requires_grad_(False)
+        self._students = weakref.WeakSet()
 
     def prepare(self, model: nn.Module) -> None:
-        model = bare(model)
+        model = unwrap_model(model)
         self.teacher.to(device_of(model))
         if not self.from_teacher or model in self._students:
             return
@@ -65,7 +58,7 @@ class InformationBottleneck(Method):
                 "cannot start from the teacher's weights; pass from_teacher=False"
             )
         model.load_state_dict(self.teacher.state_dict())
-        self._students.add(model)
+        self._students = weakref.WeakSet([*self._students, model])
 
     def updates(self, model: nn.Module, x: Tensor, y: Tensor) -> Iterator[Inputs]:
         for _, _, x_adv in super().updates(model, x, y):
@@ -75,7 +68,7 @@ class InformationBottleneck(Method):
             yield x, y, reference
 
     def objective(self, model: nn.Module, x: Tensor, y: Tensor, reference: Tensor) -> Tensor:
-        outputs, features = logits_and_features(Pass(bare(model), self.loss.outputs), x)
+        outputs, features = logits_and_features(Pass(unwrap_model(model), self.loss.outputs), x)
         if self.loss == CrossEntropy():
             return information_bottleneck_loss(
                 outputs, y, features, reference, beta=self.beta, temperature=self.temperature

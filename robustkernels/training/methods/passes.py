@@ -1,12 +1,12 @@
 """Runs a function of a model as one forward pass, however often it calls the model."""
 
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from robustkernels._utils.modules import unwrap_model
+from robustkernels._utils.torch_private import compiled_original
 
 Function = Callable[..., Any]
 
@@ -22,14 +22,9 @@ class Pass(nn.Module):
         return self.function(self.model, *inputs)
 
 
-def bare(model: nn.Module) -> nn.Module:
-    """The module inside DistributedDataParallel or torch.compile."""
-    return cast(nn.Module, unwrap_model(model))
-
-
 def parallel_wrapper(model: nn.Module) -> DistributedDataParallel | None:
-    wrapper = getattr(model, "_orig_mod", model)  # Inside torch.compile.
-    return wrapper if isinstance(wrapper, DistributedDataParallel) else None
+    wrappers = (model, compiled_original(model))
+    return next((w for w in wrappers if isinstance(w, DistributedDataParallel)), None)
 
 
 def in_one_pass(function: Function, model: nn.Module, *inputs: Tensor) -> Tensor:

@@ -1,37 +1,30 @@
 """TRADES (Zhang et al., 2019)."""
 
-from functools import partial
-from typing import Any
+from dataclasses import dataclass
 
 from torch import Tensor, nn
 
+from robustkernels._utils.checks import check_sizes
 from robustkernels.ops.feature_kl import feature_kl
-from robustkernels.training.adversaries.adversary import Attack, Radius, check_sizes
+from robustkernels.training.adversaries.adversary import DEFAULT_EPS
 from robustkernels.training.adversaries.projected import PGD
-from robustkernels.training.methods.losses import Loss
-from robustkernels.training.methods.method import Method, chosen_attack
+from robustkernels.training.methods.method import Method
 
 
-class TRADES(Method):
+@dataclass(init=False, eq=False, kw_only=True)
+class TRADES(Method, name="trades"):
     """``loss`` on the clean batch, plus ``beta`` times KL(clean || adversarial) of the outputs.
 
-    Unless one is given, the attack is ``PGD(eps, loss="kl", **settings)``; eps is 8/255 by default.
+    Args:
+        beta: the weight of the KL term.
+        settings: those of ``Method`` and of ``PGD``.
     """
 
-    def __init__(
-        self,
-        eps: Radius | None = None,
-        *,
-        beta: float = 6.0,
-        attack: Attack | None = None,
-        loss: Loss | None = None,
-        awp: float = 0.0,
-        **settings: Any,
-    ) -> None:
-        attack = chosen_attack(self, attack, partial(PGD, loss="kl"), eps, settings)
-        super().__init__(attack=attack, loss=loss, awp=awp)
-        check_sizes(self, beta=beta)
-        self.beta = beta
+    attack = PGD(DEFAULT_EPS, loss="kl")
+    beta: float = 6.0
+
+    def __post_init__(self) -> None:
+        check_sizes("TRADES", beta=self.beta)
 
     def objective(self, model: nn.Module, x: Tensor, y: Tensor, x_adv: Tensor) -> Tensor:
         # One way for both: a compiled pass overwrites statistics that an eager one has saved.

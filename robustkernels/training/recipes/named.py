@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from robustkernels.training.recipes.recipe import Recipe
+from robustkernels.training.recipes.recipe import Recipe, find
 
 Settings = dict[str, Any]
 
@@ -92,10 +92,14 @@ RECIPES = tuple(_RECIPES)
 
 
 def named_recipe(name: str = "default", data: str = "", **changes: Any) -> Recipe:
-    """One of ``RECIPES`` for the data set of this name. Other data gets CIFAR-10's settings."""
-    if name not in _RECIPES:
-        raise ValueError(f"no recipe is named {name!r}; choose from {', '.join(RECIPES)}")
-    recipe = Recipe(**_RECIPES[name](data) | changes)
+    """One of ``RECIPES``, to suit a data set.
+
+    Args:
+        name: of the recipe.
+        data: the name of a data set. Other data gets CIFAR-10's settings.
+        changes: any settings of ``Recipe``.
+    """
+    recipe = Recipe(**find("recipe", name, _RECIPES)(data) | changes)
     if not recipe.is_adversarial and (unused := sorted({"eps", "eps_ramp"} & set(changes))):
         raise ValueError(
             f"the method {recipe.method} has no attack, so it has no use for {', '.join(unused)}; "

@@ -7,13 +7,14 @@ from typing import Any
 from torch import nn
 
 from robustkernels._utils.files import Location
+from robustkernels._utils.modules import unwrap_model
 from robustkernels.data import Augment, Data
 from robustkernels.training.loop.fit import fit
 from robustkernels.training.loop.folder import LAST
+from robustkernels.training.loop.options import FitOptions
 from robustkernels.training.loop.state import Epoch
 from robustkernels.training.methods.classification import Standard
 from robustkernels.training.methods.method import Method
-from robustkernels.training.methods.passes import bare
 from robustkernels.training.recipes.recipe import Recipe
 from robustkernels.training.schedules import make_optimizer
 
@@ -34,33 +35,32 @@ def fit_recipe(
     progress: bool | str = True,
     **options: Any,
 ) -> list[Epoch]:
-    """``rk.fit`` with the recipe's method and schedule, and any further ``options`` of ``fit``.
+    """``rk.fit`` with the recipe's method and schedule.
 
-    Without a ``teacher``, the information bottleneck first trains a copy of ``model`` on clean
-    data, by the same schedule, in the folder ``teacher`` of ``out``.
+    Args:
+        model: such as ``recipe.make_model`` gives.
+        data: as for ``rk.fit``.
+        recipe: such as ``named_recipe`` gives.
+        teacher: for a method that takes one. Without it, a copy of ``model`` is trained first on
+            clean data, by the same schedule, in the folder ``teacher`` of ``out``.
+        out: the run's folder.
+        progress: whether to show a progress bar, or its label.
+        options: any further ones of ``rk.fit``.
     """
-    if teacher is not None and (recipe.method != "ib" or recipe.teacher_epochs):
+    if teacher is not None and (not recipe.needs_teacher or recipe.teacher_epochs):
         raise ValueError("a trained teacher is for the method ib, without teacher_epochs")
 
-    def run(network: nn.Module, method: Method, label: str, **settings: Any) -> list[Epoch]:
-        return fit(
-            network,
-            data,
-            method=method,
-            batch_size=recipe.batch_size,
-            optimizer=make_optimizer(network, recipe.optimizer, recipe.lr, recipe.weight_decay),
-            schedule=recipe.schedule,
-            augment=Augment(shift=recipe.shift, flip=recipe.flip),
-            ema=recipe.ema,
-            eps_ramp=recipe.eps_ramp if method.attack else 0.0,
-            progress=bool(progress) and label,
-            **settings,
-            **options,
-        )
+    def keywords(network: nn.Module, method: Method, label: str, **changes: Any) -> dict[str, Any]:
+        chosen = recipe.settings_for(FitOptions) | options | changes
+        chosen |= dict(method=method, progress=bool(progress) and label)
+        chosen |= {} if method.attack else dict(eps_ramp=0.0)
+        optimizer = make_optimizer(network, recipe.optimizer, chosen.pop("lr"), recipe.weight_decay)
+        return dict(optimizer=optimizer, augment=Augment(**recipe.settings_for(Augment))) | chosen
 
-    if recipe.method == "ib" and teacher is None:
-        teacher, folder = copy.deepcopy(bare(model)), out and Path(out, _TEACHER)
+    if recipe.needs_teacher and teacher is None:
+        teacher, folder = copy.deepcopy(unwrap_model(model)), out and Path(out, _TEACHER)
         clean = Standard(loss=recipe.make_method(teacher).loss)
-        run(teacher, clean, _TEACHER, epochs=recipe.teacher_epochs or recipe.epochs, out=folder)
+        epochs = recipe.teacher_epochs or options.get("epochs", recipe.epochs)
+        fit(teacher, data, **keywords(teacher, clean, _TEACHER, epochs=epochs, out=folder))
     label = progress if isinstance(progress, str) else recipe.method
-    return run(model, recipe.make_method(teacher), label, epochs=recipe.epochs, out=out)
+    return fit(model, data, **keywords(model, recipe.make_method(teacher), label, out=out))

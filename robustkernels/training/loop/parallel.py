@@ -29,7 +29,7 @@ def in_parallel(model: nn.Module, ranks: Ranks) -> Iterator[nn.Module]:
         distributed.destroy_process_group(group)
 
 
-def share_buffers(model: nn.Module) -> None:
+def broadcast_buffers(model: nn.Module) -> None:
     """Gives every rank the BatchNorm statistics of rank 0.
 
     The wrapper does so only before its own forward pass, which the next attack precedes.

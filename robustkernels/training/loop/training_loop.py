@@ -3,7 +3,7 @@
 import math
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from robustkernels._utils.distributed import Ranks
-from robustkernels._utils.modules import in_mode
+from robustkernels._utils.modules import device_of, in_mode
 from robustkernels._utils.seeds import seed_for, seeded
 from robustkernels.training.adversaries.adversary import Adversary
-from robustkernels.training.loop.feed import Feed
+from robustkernels.training.loop.acceleration import accelerated, autocast_type
 from robustkernels.training.loop.folder import LAST, RunFolder
-from robustkernels.training.loop.state import Epoch, State, Tally
-from robustkernels.training.loop.team import share_buffers
+from robustkernels.training.loop.loader import Loader
+from robustkernels.training.loop.options import FitOptions
+from robustkernels.training.loop.parallel import broadcast_buffers
+from robustkernels.training.loop.state import Epoch, EpochTotals, State
 from robustkernels.training.loop.validation import Scores, Validator
 from robustkernels.training.methods.method import Method
 
@@ -29,30 +31,29 @@ class CatastrophicOverfitting(UserWarning):
     """The model resists one gradient step, and no longer several."""
 
 
-@dataclass(kw_only=True)
-class Run:
+@dataclass
+class TrainingLoop:
     model: nn.Module  # `state.model`, in any wrappers.
-    method: Method
+    options: FitOptions
     state: State
-    feed: Feed
-    augment: Callable[[Tensor], Tensor] | None
+    loader: Loader
     validator: Validator | None
     folder: RunFolder | None
     ranks: Ranks
-    device: torch.device
-    half: torch.dtype | None
-    epochs: int
-    eps_ramp: float
-    seed: int
-    checkpoint_seconds: float
-    stop_on_overfitting: bool
-    on_epoch: Callable[[Epoch, nn.Module], object] | None
 
-    def finish(self, label: str, progress: bool) -> None:
+    def __post_init__(self) -> None:
+        options, self.device = self.options, device_of(self.model)
+        self.half = autocast_type(options.precision, self.device)
+        self.method = accelerated(
+            options.method, self.device, self.half, options.compile, options.replay
+        )
+
+    def run(self) -> None:
         from tqdm.auto import tqdm
 
-        self._saved_at = time.monotonic()
-        total, hidden = self.epochs * len(self.feed), not progress or self.ranks.rank > 0
+        self._saved_at, progress = time.monotonic(), self.options.progress
+        label = progress if isinstance(progress, str) else type(self.method).__name__
+        total, hidden = self.options.epochs * len(self.loader), not progress or self.ranks.rank > 0
         with tqdm(desc=label, total=total, initial=self._done, unit="batch", disable=hidden) as bar:
             while not self._is_over():
                 self._train_epoch(bar)
@@ -65,33 +66,37 @@ class Run:
 
     @property
     def _done(self) -> int:
-        return len(self.state.history) * len(self.feed) + self.state.tally.batches
+        return len(self.state.history) * len(self.loader) + self.state.totals.batches
 
     def _is_over(self) -> bool:
         overfitted = any(epoch.catastrophic_overfitting for epoch in self.state.history)
-        return self._epoch > self.epochs or (self.stop_on_overfitting and overfitted)
+        return self._epoch > self.options.epochs or (
+            self.options.stop_on_overfitting and overfitted
+        )
 
     def _train_epoch(self, bar: Any) -> None:
-        tally, batches = self.state.tally, self.feed.epoch(self._epoch)
+        totals, batches = self.state.totals, self.loader.epoch(self._epoch)
         per_read = 1 if self.device.type == "cpu" else _BATCHES_PER_READ
         losses, images = [], 0
-        for index in range(len(self.feed)):
+        for index in range(len(self.loader)):
             started = time.perf_counter()
-            with seeded(seed_for(self.seed, self.ranks.rank, self._epoch, index), self.device):
+            with seeded(
+                seed_for(self.options.seed, self.ranks.rank, self._epoch, index), self.device
+            ):
                 x, y = self._next(batches)
-                if index < tally.batches:  # Trained on before the run was resumed.
+                if index < totals.batches:  # Trained on before the run was resumed.
                     continue
                 x, y = x.to(self.device, non_blocking=True), y.to(self.device, non_blocking=True)
-                x = self.augment(x) if self.augment else x
-                tally.data_seconds += time.perf_counter() - started
+                x = self.options.augment(x) if self.options.augment else x
+                totals.data_seconds += time.perf_counter() - started
                 losses += [self._step(x, y)]
-            tally.batches, images = tally.batches + 1, images + len(y)
+            totals.batches, images = totals.batches + 1, images + len(y)
             is_due = False
-            if len(losses) == per_read or tally.batches == len(self.feed):
+            if len(losses) == per_read or totals.batches == len(self.loader):
                 is_due = self._read(losses, images)
                 losses, images = [], 0
-                bar.set_postfix_str(self._status(tally.loss / tally.batches), refresh=False)
-            tally.seconds += time.perf_counter() - started
+                bar.set_postfix_str(self._status(totals.loss / totals.batches), refresh=False)
+            totals.seconds += time.perf_counter() - started
             bar.update()
             if is_due:
                 self._check_weights()
@@ -100,7 +105,7 @@ class Run:
     def _next(self, batches: Iterator[Sequence[Tensor]]) -> Sequence[Tensor]:
         batch = next(batches, None)
         if batch is None:
-            raise ValueError(f"fit: the data ended before its {len(self.feed)} batches")
+            raise ValueError(f"fit: the data ended before its {len(self.loader)} batches")
         return batch
 
     def _step(self, x: Tensor, y: Tensor) -> Tensor:
@@ -116,31 +121,31 @@ class Run:
             state.scaler.step(state.optimizer)
             state.scaler.update()
             values.append(loss.detach().float())
-        share_buffers(self.model)
+        broadcast_buffers(self.model)
         if state.scheduler:
             state.scheduler.step()
         if state.average:
             state.average.update()
         return values[0] if len(values) == 1 else torch.stack(values).mean()
 
-    def _share_of_eps(self, batch: int) -> float:
-        return batch / max(batch, self.eps_ramp * self.epochs * len(self.feed))
+    def _fraction_of_eps(self, batch: int) -> float:
+        return batch / max(batch, self.options.eps_ramp * self.options.epochs * len(self.loader))
 
     def _method_for(self, batch: int) -> Method:
-        share, attack = self._share_of_eps(batch), self.method.attack
-        if share < 1 and isinstance(attack, Adversary):
-            return self.method.against(attack.scaled(share))
+        fraction, attack = self._fraction_of_eps(batch), self.method.attack
+        if fraction < 1 and isinstance(attack, Adversary):
+            return self.method.against(attack.scaled(fraction))
         return self.method
 
     def _read(self, losses: list[Tensor], images: int) -> bool:
-        """Adds the ranks' batches to the tally. All agree on whether a checkpoint is due."""
-        tally, waited = self.state.tally, time.monotonic() - self._saved_at
-        is_due = self.folder is not None and waited >= self.checkpoint_seconds
+        """Adds the ranks' batches to the totals. All agree on whether a checkpoint is due."""
+        totals, waited = self.state.totals, time.monotonic() - self._saved_at
+        is_due = self.folder is not None and waited >= self.options.checkpoint_seconds
         loss, seen, due = self.ranks.sum([float(sum(losses)), images, is_due])
         if not math.isfinite(loss):
             raise self._diverged(f"the loss is {loss}")
-        tally.loss += loss / self.ranks.count
-        tally.images += int(seen)
+        totals.loss += loss / self.ranks.count
+        totals.images += int(seen)
         return bool(due)
 
     def _check_weights(self) -> None:
@@ -150,36 +155,36 @@ class Run:
     def _diverged(self, symptom: str) -> FloatingPointError:
         kept = f". The last good checkpoint is {self.folder.path / LAST}" if self.folder else ""
         return FloatingPointError(
-            f"fit: {symptom} by batch {self.state.tally.batches} of epoch {self._epoch}; "
+            f"fit: {symptom} by batch {self.state.totals.batches} of epoch {self._epoch}; "
             f"check the data for NaN, or lower the learning rate{kept}"
         )
 
     def _close_epoch(self) -> None:
         self._check_weights()
-        state, tally, attack = self.state, self.state.tally, self.method.attack
-        scores = self.validator(state.product) if self.validator else Scores()
-        share = self._share_of_eps(self._done)
+        state, totals, attack = self.state, self.state.totals, self.method.attack
+        scores = self.validator(state.final_model) if self.validator else Scores()
+        fraction = self._fraction_of_eps(self._done)
         record = Epoch(
             epoch=self._epoch,
-            loss=tally.loss / tally.batches,
+            loss=totals.loss / totals.batches,
             lr=float(state.optimizer.param_groups[0]["lr"]),
-            eps=share * attack.largest_eps if isinstance(attack, Adversary) else None,
-            images=tally.images,
-            seconds=tally.seconds,
-            data_seconds=tally.data_seconds,
+            eps=fraction * attack.largest_eps if isinstance(attack, Adversary) else None,
+            images=totals.images,
+            seconds=totals.seconds,
+            data_seconds=totals.data_seconds,
             validation_accuracy=scores.clean,
             robust_accuracy=scores.robust,
             one_step_accuracy=scores.one_step,
             # Any model shows that gap in a wider ball than it has trained in.
-            catastrophic_overfitting=share == 1 and self._has_overfitted(scores),
+            catastrophic_overfitting=fraction == 1 and self._has_overfitted(scores),
             best=self._is_best(scores),
         )
-        if self.on_epoch:
-            with in_mode(state.product, training=False):
-                self.on_epoch(record, state.product)
+        if self.options.on_epoch:
+            with in_mode(state.final_model, training=False):
+                self.options.on_epoch(record, state.final_model)
         is_news = not (state.history and state.history[-1].catastrophic_overfitting)
         state.history.append(record)
-        state.tally = Tally()
+        state.totals = EpochTotals()
         if record.best:
             state.keep_as_best()
         self._save(as_best=record.best)
@@ -189,7 +194,7 @@ class Run:
                 f"{scores.one_step:.0%} under FGSM but {scores.robust:.0%} under PGD. Train "
                 "against an attack of more steps, or with a smaller eps",
                 CatastrophicOverfitting,
-                stacklevel=4,
+                stacklevel=5,
             )
 
     def _has_overfitted(self, scores: Scores) -> bool:
@@ -210,7 +215,7 @@ class Run:
             self._saved_at = time.monotonic()
 
     def _status(self, loss: float, closed: bool = False) -> str:
-        parts = [f"epoch {self._epoch - closed}/{self.epochs}", f"loss {loss:.3f}"]
+        parts = [f"epoch {self._epoch - closed}/{self.options.epochs}", f"loss {loss:.3f}"]
         for last in self.state.history[-1:]:
             scores = {"clean": last.validation_accuracy, "robust": last.robust_accuracy}
             parts += [f"{name} {value:.1%}" for name, value in scores.items() if value is not None]
