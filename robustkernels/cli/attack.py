@@ -2,7 +2,6 @@
 
 import argparse
 import inspect
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,7 +9,8 @@ import torch
 from robustkernels import attacks
 from robustkernels._utils.tables import format_table
 from robustkernels.cli import inputs
-from robustkernels.data import save_npz
+from robustkernels.cli.outputs import check_outputs, output_path
+from robustkernels.data.npz import EXAMPLES_KIND, write_npz
 from robustkernels.evaluation.one_attack import run_attack
 
 HELP = "Run one attack on a data set, and save the adversarial examples."
@@ -21,6 +21,7 @@ _NOT_SETTINGS = ("bounds", "mask", "generator", "options", "targeted")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     inputs.add_model_and_data(parser)
+    inputs.add_threat(parser)
     add = parser.add_argument
     add("--attack", choices=list(_ATTACKS), default="apgd", help="default: apgd")
     add("--eps", type=inputs.number, help="the radius, such as 8/255, for attacks that have one")
@@ -28,19 +29,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--steps", type=inputs.count, help="default: the attack's own")
     add("--target", type=int, metavar="CLASS", help="aim every image at this class")
     add("--set", action="append", default=[], metavar="NAME=VALUE", help="another of its keywords")
-    add("--output", type=Path, metavar="NPZ", help="save x (adversarial), y and prediction")
+    add("--output", type=output_path, metavar="NPZ", help="save x (adversarial), y and prediction")
 
 
 def run(arguments: argparse.Namespace) -> None:
     keywords = _keywords(arguments)
-    inputs.check_outputs(arguments.output)
-    model, data = inputs.read_model_and_data(arguments)
+    check_outputs(arguments, output=EXAMPLES_KIND)
+    model, data, threat = inputs.read_model_and_data(arguments)
     generator = torch.Generator().manual_seed(arguments.seed)
 
     def attack(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         aim = y if arguments.target is None else torch.full_like(y, arguments.target)
         function = _ATTACKS[arguments.attack]
-        return function(model, x, aim, bounds=arguments.bounds, generator=generator, **keywords)
+        return function(model, x, aim, generator=generator, **threat, **keywords)
 
     result = run_attack(
         model,
@@ -59,9 +60,12 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.target is not None:
         rows.append([f"in class {arguments.target}", f"{result.share_in(arguments.target):.2%}"])
     rows += [[f"median {norm} of the fooled", f"{d:.4g}"] for norm, d in result.medians().items()]
-    print(format_table(rows, "<>"))
-    if result.adversarial is not None:
-        save_npz(arguments.output, result.adversarial, result.labels, prediction=result.predictions)
+    try:  # Saved first, as a closed pipe ends the command. Printed also if the file fails.
+        if arguments.output:
+            arrays = dict(x=result.adversarial, y=result.labels, prediction=result.predictions)
+            write_npz(arguments.output, EXAMPLES_KIND, **arrays)
+    finally:
+        print(format_table(rows, "<>"), flush=True)
 
 
 def _keywords(arguments: argparse.Namespace) -> dict[str, Any]:

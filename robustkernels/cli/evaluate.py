@@ -4,12 +4,12 @@ import argparse
 import os
 from pathlib import Path
 
-import torch
-
 from robustkernels.cli import inputs
-from robustkernels.data import save_npz
+from robustkernels.cli.outputs import check_outputs, output_path
+from robustkernels.data.npz import EXAMPLES_KIND, write_npz
 from robustkernels.evaluation import PROTOCOLS, evaluate, plot_curve, plot_examples
-from robustkernels.evaluation.plots import check_can_plot
+from robustkernels.evaluation.plots import FIGURE_KIND, check_can_plot
+from robustkernels.evaluation.report import REPORT_KIND
 
 HELP = "Measure a model's robust accuracy, and say whether the figure can be trusted."
 
@@ -18,6 +18,7 @@ _IMAGES_TO_PLOT_FROM = 256
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     inputs.add_model_and_data(parser)
+    inputs.add_threat(parser)
     add = parser.add_argument
     add(
         "--eps",
@@ -31,25 +32,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--resume", type=Path, metavar="DIR", help="keep finished batches here, and skip those kept"
     )
-    add("--output", type=Path, metavar="JSON", help="save the report")
-    add("--examples", type=Path, metavar="NPZ", help="save the adversarial examples")
-    add("--plot-curve", type=Path, metavar="IMAGE", help="draw accuracy against eps")
-    add("--plot-examples", type=Path, metavar="IMAGE", help="draw some adversarial examples")
+    add("--output", type=output_path, metavar="JSON", help="save the report")
+    add("--examples", type=output_path, metavar="NPZ", help="save the adversarial examples")
+    add("--plot-curve", type=output_path, metavar="IMAGE", help="draw accuracy against eps")
+    add("--plot-examples", type=output_path, metavar="IMAGE", help="draw some adversarial examples")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    plots = arguments.plot_curve, arguments.plot_examples
-    inputs.check_outputs(arguments.output, arguments.examples, *plots)
-    for path in filter(None, plots):
+    figures = dict(plot_curve=FIGURE_KIND, plot_examples=FIGURE_KIND)
+    check_outputs(arguments, output=REPORT_KIND, examples=EXAMPLES_KIND, **figures)
+    for path in filter(None, (arguments.plot_curve, arguments.plot_examples)):
         check_can_plot(path)
-    model, data = inputs.read_model_and_data(arguments)
+    model, data, threat = inputs.read_model_and_data(arguments)
     shown = _IMAGES_TO_PLOT_FROM if arguments.plot_examples else 0
     report = evaluate(
         model,
         data,
         eps=arguments.eps,
         norm=arguments.norm,
-        bounds=arguments.bounds,
+        **threat,
         protocol=arguments.protocol,
         seed=arguments.seed,
         batch_size=arguments.batch_size,
@@ -60,12 +61,15 @@ def run(arguments: argparse.Namespace) -> None:
     )
     if report.settings["ranks"] > 1 and os.environ["RANK"] != "0":
         return
-    print(report, flush=True)
-    if arguments.output:
-        report.save(arguments.output)
-    if arguments.examples and report.adversarial is not None:
-        save_npz(arguments.examples, report.adversarial, torch.tensor(report.samples.label))
-    if arguments.plot_curve:
-        plot_curve(report, arguments.plot_curve)
-    if arguments.plot_examples:
-        plot_examples(report, arguments.plot_examples)
+    try:  # Saved first, as a closed pipe ends the command. Printed also if a file fails.
+        if arguments.output:
+            report.save(arguments.output)
+        if arguments.examples:
+            x, y = report.adversarial, report.samples.label
+            write_npz(arguments.examples, EXAMPLES_KIND, x=x, y=y)
+        if arguments.plot_curve:
+            plot_curve(report, arguments.plot_curve)
+        if arguments.plot_examples:
+            plot_examples(report, arguments.plot_examples)
+    finally:
+        print(report, flush=True)

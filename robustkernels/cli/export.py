@@ -1,16 +1,19 @@
 """`robustkernels export`."""
 
 import argparse
-from pathlib import Path
+import math
 
 import torch
 from torch import Tensor, nn
 
 from robustkernels._utils.tables import format_table
 from robustkernels.cli import inputs
+from robustkernels.cli.outputs import check_outputs, output_path
+from robustkernels.data.limits import LARGEST_SIZE
 from robustkernels.models import export_onnx, measure_costs
 from robustkernels.models.architecture import image_shape_of, plain_backbone
 from robustkernels.models.costs import ensemble_like
+from robustkernels.models.export import ONNX_KIND
 
 HELP = "Write a model as ONNX, check it with onnxruntime, and report what it costs to run."
 
@@ -20,13 +23,13 @@ _EXAMPLES = 4
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     inputs.add_model(parser)
     add = parser.add_argument
-    add("--output", type=Path, required=True, metavar="ONNX", help="the file to write")
+    add("--output", type=output_path, required=True, metavar="ONNX", help="the file to write")
     add(
         "--image-shape",
         type=inputs.count,
         nargs=3,
         metavar=("C", "H", "W"),
-        help="default: the shape that the model was built for",
+        help="default: the shape that the model was trained or built for",
     )
     add("--backbone", metavar="MODEL", help="the plain network to compare with, if not one of ours")
     add("--threads", type=inputs.count, default=1, metavar="N", help="for the timing; default: 1")
@@ -34,16 +37,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    inputs.check_outputs(arguments.output)
-    for source in filter(None, (arguments.model, arguments.weights, arguments.backbone)):
-        if Path(source).expanduser().resolve() == arguments.output.resolve():
-            raise ValueError(f"--output would overwrite {source}")
+    check_outputs(arguments, output=ONNX_KIND)
     model, backbone = inputs.read_model(arguments), None
     if arguments.backbone:
         backbone = inputs.read_model(argparse.Namespace(model=arguments.backbone, weights=None))
     shape = arguments.image_shape or image_shape_of(model)
     if shape is None:
         raise ValueError(f"{arguments.model} does not say what it takes: pass --image-shape C H W")
+    if math.prod(shape) > 3 * LARGEST_SIZE**2:
+        raise ValueError(f"--image-shape is over the limit of 3 x {LARGEST_SIZE} x {LARGEST_SIZE}")
     example = torch.rand(_EXAMPLES, *shape, generator=torch.Generator().manual_seed(0))
     difference = export_onnx(model, example, arguments.output)
     print(f"Wrote {arguments.output}, for any number of {'x'.join(map(str, shape))} images.")

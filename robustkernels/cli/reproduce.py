@@ -7,7 +7,7 @@ from pathlib import Path
 from robustkernels._utils.tables import format_table
 from robustkernels.cli import inputs
 from robustkernels.data import load_named
-from robustkernels.evaluation.plots import check_can_plot
+from robustkernels.evaluation.plots import new_figure
 from robustkernels.reproduction import BUDGETS, EXPERIMENTS, Budget, Lab
 from robustkernels.reproduction.catalogue import Experiment
 from robustkernels.reproduction.figures import Picture
@@ -53,7 +53,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError("reproduce needs --data-dir, the folder that holds the data sets")
     # Whatever can fail does so now, and not after hours.
     if any(isinstance(experiment.product, Picture) for experiment, _ in jobs):
-        check_can_plot("figure.png")
+        new_figure()
     data = {
         name: load_named(name, arguments.data_dir, download=arguments.download, progress=progress)
         for name in dict.fromkeys(name for _, name in jobs)

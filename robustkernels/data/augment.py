@@ -11,7 +11,9 @@ from torch import Tensor
 class Augment:
     """Moves each image by up to ``shift`` pixels along each axis, and fills the gap with zeros.
 
-    With ``flip``, each image is also mirrored left to right with probability 1/2.
+    Args:
+        shift: the most pixels that an image moves by.
+        flip: also mirror each image left to right, with probability 1/2.
     """
 
     shift: int = 0
@@ -22,7 +24,12 @@ class Augment:
             raise ValueError(f"Augment: shift must be a count of pixels, got {self.shift!r}")
 
     def __call__(self, x: Tensor, generator: torch.Generator | None = None) -> Tensor:
-        """``x`` is ``[B, C, H, W]``, and is not changed. ``generator`` may be on any device."""
+        """An augmented copy of a batch.
+
+        Args:
+            x: ``[B, C, H, W]``.
+            generator: draws the moves, on any device; by default, torch's own.
+        """
         if not (self.shift or self.flip):
             return x
         if x.ndim != 4:

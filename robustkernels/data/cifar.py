@@ -14,6 +14,7 @@ from torch import Tensor
 from robustkernels._utils.files import Location
 from robustkernels.data.cifar_pickle import pickled_records
 from robustkernels.data.image_set import ImageSet, Splits
+from robustkernels.data.limits import check_file_size
 
 _IMAGE_SHAPE = (3, 32, 32)
 _PIXELS = math.prod(_IMAGE_SHAPE)
@@ -27,6 +28,7 @@ class _Cifar:
     classes: Mapping[str, int]  # By the labelling's key, in the order of a binary record.
     binary_folder: str
     python_folder: str
+    class_names: tuple[str, ...] | None = None
 
 
 _CIFAR10 = _Cifar(
@@ -35,6 +37,7 @@ _CIFAR10 = _Cifar(
     {"labels": 10},
     "cifar-10-batches-bin",
     "cifar-10-batches-py",
+    ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"),
 )
 _CIFAR100 = _Cifar(
     "cifar-100",
@@ -48,13 +51,19 @@ _CIFAR100 = _Cifar(
 def load_cifar10(folder: Location) -> Splits:
     """Krizhevsky's CIFAR-10, 3x32x32 in [0, 1].
 
-    ``folder`` holds the publisher's archive, the folder that it unpacks to, or that folder's files.
+    Args:
+        folder: holds the publisher's archive, the folder that it unpacks to, or that one's files.
     """
     return _load(_CIFAR10, folder, column=0)
 
 
 def load_cifar100(folder: Location, *, coarse: bool = False) -> Splits:
-    """CIFAR-100, as ``load_cifar10``. ``coarse`` takes its 20 classes."""
+    """Krizhevsky's CIFAR-100, 3x32x32 in [0, 1].
+
+    Args:
+        folder: as for ``load_cifar10``.
+        coarse: label the images with the 20 superclasses.
+    """
     return _load(_CIFAR100, folder, column=0 if coarse else 1)
 
 
@@ -65,7 +74,7 @@ def _load(cifar: _Cifar, folder: Location, column: int) -> Splits:
 
     def image_set(rows: Tensor) -> ImageSet:
         images = rows[:, -_PIXELS:].reshape(-1, *_IMAGE_SHAPE)
-        return ImageSet(images.float().div_(255), rows[:, column])
+        return ImageSet(images.float().div_(255), rows[:, column], cifar.class_names)
 
     return Splits(image_set(torch.cat(train)), image_set(test))
 
@@ -100,6 +109,7 @@ def _members(archive: Path, names: list[str]) -> Iterator[tuple[Path, bytes]]:
         with gzip.open(archive) as stream, tarfile.open(fileobj=stream, mode="r:") as tar:
             for member in tar:
                 name = PurePosixPath(member.name).name
+                check_file_size(archive / name, member.size)
                 if name in missing and member.isfile() and (file := tar.extractfile(member)):
                     missing.remove(name)
                     yield archive / name, file.read()

@@ -14,4 +14,4 @@ def load_digits() -> Splits:
 
     digits = datasets.load_digits()
     images = torch.tensor(digits.images, dtype=torch.float32).unsqueeze(1) / _WHITE
-    return Splits(*ImageSet(images, torch.tensor(digits.target)).split(_TEST_IMAGES))
+    return Splits(*ImageSet(images, digits.target, list("0123456789")).split(_TEST_IMAGES))

@@ -12,14 +12,14 @@ _BLOCK_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
-class Source:
+class Download:
     """The files under ``url`` with the MD5 of each, and the ``subfolder`` that they belong in."""
 
     url: str
     checksums: Mapping[str, str]
     subfolder: str = ""
 
-    def download(self, folder: Path, *, progress: bool = True) -> None:
+    def fetch(self, folder: Path, *, progress: bool = True) -> None:
         """Fetches the files that are not there yet."""
         for name, md5 in self.checksums.items():
             if not (path := folder / self.subfolder / name).exists():

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from robustkernels.data.classes import class_names_of, preprocessing_of
 from robustkernels.data.conversion import Batch, as_batch, collate
 from robustkernels.data.fingerprint import digest
 
@@ -53,8 +54,8 @@ class ImageSet(Dataset[Batch]):
         if not batches:
             raise ValueError("ImageSet: the data set is empty")
         x, y = (torch.cat(column) for column in zip(*batches, strict=True))
-        names = getattr(dataset, "class_names", None)
-        return ImageSet(x, y, names, getattr(dataset, "preprocessing", None))
+        names = class_names_of(dataset)
+        return ImageSet(x, y, names, preprocessing_of(dataset))
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -11,9 +11,16 @@ from torch import Tensor
 
 from robustkernels._utils.files import Location
 from robustkernels.data.image_set import ImageSet, Splits
+from robustkernels.data.limits import MOST_FILE_BYTES, check_file_size
 
 _IMAGE_SHAPE = (28, 28)
-_CLASSES = 10
+_CLASS_NAMES = {
+    "MNIST": list("0123456789"),
+    "FashionMNIST": [
+        *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
+        *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
+    ],
+}
 _IDX_BYTES = 0x0800  # an IDX file starts with this plus its number of dimensions
 # The two sets' files have the same names and sizes. The CRC-32 of the labels tells them apart.
 _OWNERS = {
@@ -27,14 +34,19 @@ _OWNERS = {
 def load_mnist(folder: Location) -> Splits:
     """LeCun, Cortes and Burges' MNIST, 1x28x28 in [0, 1].
 
-    ``folder`` holds the publisher's four files, gzipped or unpacked, either directly or where
-    torchvision puts them (``MNIST/raw``).
+    Args:
+        folder: holds the publisher's four files, gzipped or unpacked, either directly or where
+            torchvision puts them (``MNIST/raw``).
     """
     return _load(folder, "MNIST")
 
 
 def load_fashion_mnist(folder: Location) -> Splits:
-    """Xiao, Rasul and Vollgraf's Fashion-MNIST, as ``load_mnist`` but in ``FashionMNIST/raw``."""
+    """Xiao, Rasul and Vollgraf's Fashion-MNIST, 1x28x28 in [0, 1].
+
+    Args:
+        folder: as for ``load_mnist``, but with ``FashionMNIST/raw``.
+    """
     return _load(folder, "FashionMNIST")
 
 
@@ -54,11 +66,11 @@ def _read_set(root: Path, subfolder: str, prefix: str) -> ImageSet:
         raise ValueError(
             f"{image_file} has {len(images)} images but {label_file} has {len(labels)} labels"
         )
-    if (largest := int(labels.max())) >= _CLASSES:
+    if (largest := int(labels.max())) >= len(_CLASS_NAMES[subfolder]):
         raise ValueError(f"{label_file} has the label {largest}, and the last is 9")
     if (owner := _OWNERS.get(zlib.crc32(labels.numpy().tobytes()), subfolder)) != subfolder:
         raise ValueError(f"{label_file} belongs to {owner}, not to {subfolder}")
-    return ImageSet(images.unsqueeze(1) / 255, labels)
+    return ImageSet(images.unsqueeze(1) / 255, labels, _CLASS_NAMES[subfolder])
 
 
 def _find(root: Path, subfolder: str, name: str) -> Path:
@@ -70,10 +82,11 @@ def _find(root: Path, subfolder: str, name: str) -> Path:
 
 
 def _read_idx(path: Path, content: str, item_shape: tuple[int, ...]) -> Tensor:
-    raw = path.read_bytes()
     header = struct.Struct(f">{2 + len(item_shape)}I")
     try:
-        raw = gzip.decompress(raw) if path.suffix == ".gz" else raw
+        with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
+            raw = file.read(MOST_FILE_BYTES + 1)
+        check_file_size(path, len(raw))
         magic, count, *shape = header.unpack_from(raw)
     except (gzip.BadGzipFile, EOFError, zlib.error, struct.error) as error:
         raise ValueError(f"{path} is truncated or damaged: {error}") from error

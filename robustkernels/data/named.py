@@ -7,12 +7,12 @@ from pathlib import Path
 from robustkernels._utils.files import Location
 from robustkernels.data.cifar import load_cifar10, load_cifar100
 from robustkernels.data.digits import load_digits
-from robustkernels.data.download import Source
+from robustkernels.data.download import Download
 from robustkernels.data.image_set import Splits
 from robustkernels.data.mnist import load_fashion_mnist, load_mnist
 
 # Addresses, checksums and folders are torchvision's, so one download serves both libraries.
-_MNIST = Source(
+_MNIST = Download(
     "https://ossci-datasets.s3.amazonaws.com/mnist/",
     {
         "train-images-idx3-ubyte.gz": "f68b3c2dcbeaaa9fbdd348bbdeb94873",
@@ -22,7 +22,7 @@ _MNIST = Source(
     },
     "MNIST/raw",
 )
-_FASHION_MNIST = Source(
+_FASHION_MNIST = Download(
     "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
     {
         "train-images-idx3-ubyte.gz": "8d4fb7e6c68d591d4c3dfef9ec88bf0d",
@@ -33,10 +33,10 @@ _FASHION_MNIST = Source(
     "FashionMNIST/raw",
 )
 _KRIZHEVSKY = "https://www.cs.toronto.edu/~kriz/"
-_CIFAR10 = Source(_KRIZHEVSKY, {"cifar-10-python.tar.gz": "c58f30108f718f92721af3b95e74349a"})
-_CIFAR100 = Source(_KRIZHEVSKY, {"cifar-100-python.tar.gz": "eb9058c3a382ffc7106e4002c42a8d85"})
+_CIFAR10 = Download(_KRIZHEVSKY, {"cifar-10-python.tar.gz": "c58f30108f718f92721af3b95e74349a"})
+_CIFAR100 = Download(_KRIZHEVSKY, {"cifar-100-python.tar.gz": "eb9058c3a382ffc7106e4002c42a8d85"})
 
-_PUBLISHED: dict[str, tuple[Callable[[Location], Splits], Source]] = {
+_PUBLISHED: dict[str, tuple[Callable[[Location], Splits], Download]] = {
     "mnist": (load_mnist, _MNIST),
     "fashion-mnist": (load_fashion_mnist, _FASHION_MNIST),
     "cifar10": (load_cifar10, _CIFAR10),
@@ -49,9 +49,13 @@ NAMES = ("digits", *_PUBLISHED)
 def load_named(
     name: str, folder: Location | None = None, *, download: bool = False, progress: bool = True
 ) -> Splits:
-    """One of ``NAMES``. All but the digits are read from ``folder``.
+    """The training and the test set of a published data set.
 
-    With ``download``, a set that is not there is fetched into ``folder`` first.
+    Args:
+        name: one of ``NAMES``.
+        folder: holds its files. The digits need none.
+        download: fetch the files into ``folder`` if they are not there.
+        progress: show a bar while they come.
     """
     if name not in NAMES:
         raise ValueError(f"no data set is named {name!r}; choose from {', '.join(NAMES)}")
@@ -59,7 +63,7 @@ def load_named(
         return load_digits()
     if folder is None:
         raise ValueError(f"{name} needs the folder that holds its files, or is to hold them")
-    read, source = _PUBLISHED[name]
+    read, files = _PUBLISHED[name]
     try:
         return read(folder)
     except FileNotFoundError as error:
@@ -67,5 +71,5 @@ def load_named(
             raise FileNotFoundError(
                 f"{error}. To fetch {name}, pass download=True (--download)"
             ) from None
-    source.download(Path(folder).expanduser(), progress=progress)
+    files.fetch(Path(folder).expanduser(), progress=progress)
     return read(folder)

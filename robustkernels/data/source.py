@@ -11,8 +11,16 @@ from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, Subset
 
 from robustkernels._utils.checks import check_counts
+from robustkernels.data.classes import (
+    as_names,
+    check_sorted_order_is_clear,
+    class_names_of,
+    labels_of,
+    preprocessing_of,
+)
 from robustkernels.data.conversion import LABEL_KEYS, Batch, as_batch, collate, unpack
-from robustkernels.data.fingerprint import fingerprint_of_batches, fingerprint_of_samples
+from robustkernels.data.fingerprint import digest, fingerprint_of_batches, fingerprint_of_samples
+from robustkernels.data.image_folder import ImageFolder
 from robustkernels.data.image_set import ImageSet, Splits, split_indices
 
 
@@ -33,17 +41,15 @@ class DataSource:
     """
 
     def __init__(self, data: "Data", dtype: torch.dtype | None = None) -> None:
+        self.dtype: torch.dtype | None = dtype
         if isinstance(data, DataSource):
-            data, dtype = data.data, dtype or data.dtype
+            vars(self).update(vars(data), dtype=dtype or data.dtype)
+            return
         self.data: Any = _checked(data, dtype)
-        self.dtype = dtype
         self.is_indexed = _is_indexed(self.data)
-        origin = self.data
-        while isinstance(origin, DataLoader | Subset):
-            origin = origin.dataset
-        self.class_names = _class_names(origin)
-        record = getattr(origin, "preprocessing", None)
-        self.preprocessing: dict[str, Any] | None = record if isinstance(record, dict) else None
+        self.class_names = _class_names(_origin(self.data))
+        self.preprocessing = preprocessing_of(_origin(self.data))
+        self._labels: Tensor | None = None  # What each of the data's own labels becomes.
 
     @property
     def length(self) -> int | None:
@@ -92,13 +98,14 @@ class DataSource:
         if isinstance(self.data, ImageSet):
             yield from (self.data[torch.as_tensor(batch, dtype=torch.long)] for batch in rows)
             return
-        yield from DataLoader(
+        loader = DataLoader(
             self.data,
             batch_sampler=[torch.as_tensor(batch).tolist() for batch in rows],
             num_workers=workers,
             collate_fn=partial(collate, dtype=self.dtype),
             pin_memory=pin_memory,
         )
+        yield from map(self._relabelled, loader)
 
     def own_batches(self, size: int) -> Iterator[Batch]:
         """The batches of data that is not indexed. Shuffling draws from the global generators.
@@ -106,17 +113,51 @@ class DataSource:
         Args:
             size: of the batches of an ``IterableDataset`` of samples, which has none of its own.
         """
-        samples = []
-        for item in self.data:
-            if isinstance(self.data, DataLoader) or not _is_sample(item, self.data):
-                yield as_batch(item, self.dtype)
-                continue
-            samples.append(item)
-            if len(samples) == size:
-                yield collate(samples, self.dtype)
-                samples = []
-        if samples:
-            yield collate(samples, self.dtype)
+        return map(self._relabelled, _own_batches(self.data, size, self.dtype))
+
+    def matched_to(self, model: object, outputs: int) -> "DataSource":
+        """The data as a model knows it: with its labels, and files read as in its training.
+
+        Args:
+            model: has ``class_names`` and ``preprocessing`` after ``fit`` or a checkpoint.
+            outputs: its number of classes.
+        """
+        source, names, trained = self, class_names_of(model), preprocessing_of(model)
+        folder = _origin(self.data)
+        if isinstance(folder, ImageFolder) and trained:
+            wanted = folder.read_as(trained)
+            if self.data is folder:
+                source = DataSource(wanted, self.dtype)
+            _check_read_alike(source.preprocessing, wanted, trained)
+        if isinstance(folder, ImageFolder) and folder.has_given_order:
+            return source
+        if names is None or len(names) > outputs:  # The second, once its last layer is replaced.
+            if isinstance(folder, ImageFolder) and self._labels is None:
+                check_sorted_order_is_clear(folder.classes, outputs)
+            return source
+        return source.with_classes(names)
+
+    def with_classes(self, class_names: Sequence[str]) -> "DataSource":
+        """Labels the samples by their classes' names. Data without names stays as it is.
+
+        Args:
+            class_names: the name of each new label.
+        """
+        own, origin = self.class_names, _origin(self.data)
+        if own is None or own == list(class_names):
+            return self
+        used = list(range(len(own)))  # An empty folder may have any name.
+        if isinstance(origin, ImageFolder) and self._labels is None:
+            used = sorted({label for _, label in origin.files})
+        elif isinstance(self.data, ImageSet):
+            used = self.data.labels.unique().tolist()
+        labels = torch.full((len(own),), -1)
+        labels[used] = torch.tensor(labels_of([own[n] for n in used], class_names))
+        if isinstance(data := self.data, ImageSet):
+            relabelled = labels.to(data.labels.device)[data.labels]
+            return DataSource(ImageSet(data.images, relabelled, class_names, data.preprocessing))
+        chained = labels if self._labels is None else labels[self._labels]
+        return self._with(_labels=chained, class_names=list(class_names))
 
     def subset(self, rows: Sequence[int] | Tensor) -> "DataSource":
         """Some samples of indexed data.
@@ -128,8 +169,8 @@ class DataSource:
             raise ValueError("cannot pick samples out of a loader or a stream; pass its data set")
         index = torch.as_tensor(rows, dtype=torch.long)
         if isinstance(self.data, ImageSet):
-            return DataSource(self.data.subset(index))
-        return DataSource(Subset(self.data, index.tolist()), self.dtype)
+            return self._with(data=self.data.subset(index))
+        return self._with(data=Subset(self.data, index.tolist()))
 
     def split(self, held_out: int, *, seed: int = 0) -> tuple["DataSource", "DataSource"]:
         """The rest of indexed data, and some samples drawn at random.
@@ -149,9 +190,7 @@ class DataSource:
         Args:
             device: where to.
         """
-        moved = copy.copy(self)
-        moved.data = self.data.to(device) if isinstance(self.data, ImageSet) else self.data
-        return moved
+        return self._with(data=self.data.to(device)) if isinstance(self.data, ImageSet) else self
 
     def fingerprint(self) -> str:
         """A digest of the content, which shuffling and random augmentation leave unchanged.
@@ -159,6 +198,19 @@ class DataSource:
         It covers all of tensors, arrays and image folders. Of other data it covers the arrays that
         the data set holds and a spread of samples; of an iterator, nothing.
         """
+        content = self._fingerprint_of_content()
+        return content if self._labels is None else digest([content, self._labels])
+
+    def _with(self, **changes: Any) -> "DataSource":
+        changed = copy.copy(self)
+        vars(changed).update(changes)
+        return changed
+
+    def _relabelled(self, batch: Batch) -> Batch:
+        x, y = batch
+        return x, y if self._labels is None else self._labels.to(y.device)[y]
+
+    def _fingerprint_of_content(self) -> str:
         data = self.data
         if isinstance(data, DataLoader) and _is_map(data.dataset):
             rows = getattr(data.sampler, "indices", None)  # As in SubsetRandomSampler.
@@ -212,13 +264,46 @@ def _is_sample(item: Any, data: Any) -> bool:
     return labels == (1,) and isinstance(data, Dataset) and len(x.shape) == 3
 
 
+def _origin(data: Any) -> Any:
+    while isinstance(data, DataLoader | Subset):
+        data = data.dataset
+    return data
+
+
 def _class_names(data: Any) -> list[str] | None:
-    names = getattr(data, "class_names", None)
-    names = getattr(data, "classes", None) if names is None else names  # As in torchvision.
     if isinstance(columns := getattr(data, "features", None), Mapping):  # As in Hugging Face.
-        names = next((getattr(columns[k], "names", None) for k in LABEL_KEYS if k in columns), None)
-    listed = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
-    return list(names) if listed and names else None
+        labels = next((columns[key] for key in LABEL_KEYS if key in columns), None)
+        return as_names(getattr(labels, "names", None))
+    if getattr(data, "target_transform", None) is not None:  # The names are not its labels'.
+        return None
+    return class_names_of(data) or as_names(getattr(data, "classes", None))
+
+
+def _check_read_alike(used: Any, wanted: ImageFolder, trained: Mapping[str, Any]) -> None:
+    if used != wanted.preprocessing:
+        raise ValueError(
+            f"the model was trained on images with grey={wanted.grey} and size={wanted.size}: "
+            "give the ImageFolder the same"
+        )
+    if wanted.size is None and used["shape"][1:] != trained.get("shape", used["shape"])[1:]:
+        raise ValueError(
+            f"the model was trained on images of shape {trained['shape']}, and these have "
+            f"{used['shape']}: give the size to read them at (--size)"
+        )
+
+
+def _own_batches(data: Iterable[Any], size: int, dtype: torch.dtype | None) -> Iterator[Batch]:
+    samples = []
+    for item in data:
+        if isinstance(data, DataLoader) or not _is_sample(item, data):
+            yield as_batch(item, dtype)
+            continue
+        samples.append(item)
+        if len(samples) == size:
+            yield collate(samples, dtype)
+            samples = []
+    if samples:
+        yield collate(samples, dtype)
 
 
 def _recut(batches: Iterable[Batch], size: int) -> Iterator[Batch]:

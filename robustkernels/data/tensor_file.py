@@ -12,23 +12,27 @@ from torch import Tensor
 from robustkernels._utils.files import Location, replacing
 
 
+def is_safetensors(path: Location) -> bool:
+    """Such a file starts with the length of its JSON header."""
+    source = Path(path).expanduser()
+    if not source.is_file():
+        raise FileNotFoundError(f"{source} is not a file")
+    with source.open("rb") as file:
+        return file.read(9)[5:] == b"\0\0\0{"
+
+
 def read_tensors(path: Location) -> tuple[dict[str, Tensor], dict[str, str]]:
     """The tensors and the header of any safetensors file."""
     from safetensors import SafetensorError, safe_open
 
     source = Path(path).expanduser()
-    if not source.is_file():
-        raise FileNotFoundError(f"{source} is not a file")
     try:
         with safe_open(source, "pt") as file:
             # Copies, so that nothing stays mapped to a file that may be replaced.
             tensors = {name: file.get_tensor(name).clone() for name in list(file.keys())}
             return tensors, file.metadata() or {}
     except SafetensorError as error:
-        raise ValueError(
-            f"{source} is not a whole safetensors file ({error}). Pickles such as .pt files are "
-            "never read: convert one that you trust with safetensors.torch.save_file"
-        ) from error
+        raise ValueError(f"{source} is not a whole safetensors file ({error})") from error
 
 
 @dataclass(frozen=True)
@@ -45,11 +49,14 @@ class TensorFormat:
             k: v.detach().to("cpu", memory_format=layout, copy=True) for k, v in tensors.items()
         }
         header = {"format": self.name, "version": str(self.version), "record": json.dumps(record)}
-        with replacing(path) as file:
+        with replacing(path, self.name) as file:
             file.write(save(dense, header))
 
     def read(self, path: Location) -> tuple[dict[str, Tensor], Any]:
         tensors, header = read_tensors(path)
+        return tensors, self.record(header, path)
+
+    def record(self, header: Mapping[str, str], path: Location) -> Any:
         if header.get("format") != self.name or "record" not in header:
             raise ValueError(f"{path} is a safetensors file, but not a {self.name}")
         if header.get("version") != str(self.version):
@@ -57,4 +64,4 @@ class TensorFormat:
                 f"{path} is a {self.name} of version {header.get('version')}, "
                 f"and this release reads version {self.version}"
             )
-        return tensors, json.loads(header["record"])
+        return json.loads(header["record"])

@@ -5,17 +5,24 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from robustkernels._utils.files import Location
+from robustkernels._utils.files import Location, replacing
 from robustkernels.evaluation.report import Report
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+FIGURE_KIND = "robustkernels figure"
+_WITH_METADATA, _WITH_EXIF = (
+    ("png", "pdf", "svg", "ps", "eps"),
+    ("jpg", "jpeg", "tif", "tiff", "webp"),
+)
+_SOFTWARE = 0x0131  # An EXIF tag.
+
 
 def check_can_plot(path: Location) -> None:
     """Raises now what saving a figure to ``path`` would raise later."""
     formats = new_figure().canvas.get_supported_filetypes()
-    if Path(path).suffix[1:].lower() not in formats:
+    if _format(path) not in formats:
         raise ValueError(f"cannot draw {path}: its suffix must be one of {', '.join(formats)}")
 
 
@@ -28,7 +35,12 @@ def new_figure(size: tuple[float, float] | None = None) -> "Figure":
 
 
 def plot_curve(report: Report, path: Location | None = None) -> "Figure":
-    """Accuracy against the radius, with its 95% interval. Saves it too, if given a ``path``."""
+    """Accuracy against the radius, with its 95% interval.
+
+    Args:
+        report: from ``evaluate``.
+        path: where to save the figure too. A file that is not such a figure is never replaced.
+    """
     curve = {0.0: report.clean_accuracy, **report.curve}
     lows, highs = zip(*(report.interval(value) for value in curve.values()), strict=True)
     figure = new_figure((5.5, 3.8))
@@ -40,13 +52,18 @@ def plot_curve(report: Report, path: Location | None = None) -> "Figure":
     axes.yaxis.set_major_formatter("{x:.0%}")
     axes.grid(alpha=0.3)
     axes.legend()
-    return _saved(figure, path)
+    return save_figure(figure, path)
 
 
 def plot_examples(report: Report, path: Location | None = None, *, count: int = 6) -> "Figure":
     """The first ``count`` kept images that an attack fooled: clean, perturbation and adversarial.
 
     Each perturbation is stretched to full contrast, with grey for no change.
+
+    Args:
+        report: from ``evaluate`` with ``keep_examples``.
+        path: where to save the figure too. A file that is not such a figure is never replaced.
+        count: the most rows.
     """
     images, adversarial, samples = report.images, report.adversarial, report.samples
     if images is None or adversarial is None:
@@ -75,7 +92,7 @@ def plot_examples(report: Report, path: Location | None = None, *, count: int = 
             upper,
             f"adversarial: class {samples.adversarial_prediction[i]}",
         )
-    return _saved(figure, path)
+    return save_figure(figure, path)
 
 
 def show_image(axes: Any, image: Tensor, lower: float, upper: float, title: str) -> None:
@@ -85,7 +102,24 @@ def show_image(axes: Any, image: Tensor, lower: float, upper: float, title: str)
     axes.set_axis_off()
 
 
-def _saved(figure: "Figure", path: Location | None) -> "Figure":
-    if path is not None:
-        figure.savefig(path, dpi=150)
+def save_figure(figure: "Figure", path: Location | None, dpi: int = 150) -> "Figure":
+    """The file says that it is ours where its format can, so that it may be drawn again."""
+    if path is None:
+        return figure
+    path = path if Path(path).suffix else f"{path}.png"  # As matplotlib does.
+    check_can_plot(path)
+    mark: dict[str, Any] = {}
+    if _format(path) in _WITH_METADATA:
+        mark["metadata"] = {"Creator": FIGURE_KIND}
+    elif _format(path) in _WITH_EXIF:
+        from PIL import Image
+
+        (exif := Image.Exif())[_SOFTWARE] = FIGURE_KIND
+        mark["pil_kwargs"] = {"exif": exif.tobytes()}
+    with replacing(path, FIGURE_KIND) as file:
+        figure.savefig(file, format=_format(path), dpi=dpi, **mark)
     return figure
+
+
+def _format(path: Location) -> str:
+    return Path(path).suffix[1:].lower()

@@ -15,7 +15,7 @@ from torch import Tensor
 from robustkernels._utils.files import Location, replacing
 from robustkernels._utils.tables import format_table
 
-_FORMAT, _VERSION = "robustkernels report", 1
+REPORT_KIND, _VERSION = "robustkernels report", 1
 _MOST_PRINTED_CLASSES = 20
 
 
@@ -129,7 +129,7 @@ class Report:
             return {"accuracy": accuracy, "interval_95": list(self.interval(accuracy))}
 
         return {
-            "format": _FORMAT,
+            "format": REPORT_KIND,
             "version": _VERSION,
             "protocol": self.protocol,
             "images": len(self.samples),
@@ -145,19 +145,21 @@ class Report:
 
     def save(self, path: Location) -> None:
         """Writes all but the images as JSON."""
-        with replacing(path) as file:
+        with replacing(path, REPORT_KIND) as file:
             file.write(json.dumps(self.to_dict(), indent=1, allow_nan=False).encode() + b"\n")
 
     @staticmethod
     def load(path: Location) -> "Report":
         try:
             saved = json.loads(Path(path).expanduser().read_bytes())
-            if (saved["format"], saved["version"]) != (_FORMAT, _VERSION):
+            if (saved["format"], saved["version"]) != (REPORT_KIND, _VERSION):
                 raise ValueError(f"it is a {saved['format']} of version {saved['version']}")
             stages, samples = [Stage(**row) for row in saved["stages"]], Samples(**saved["samples"])
             return Report(saved["settings"], saved["versions"], stages, samples, saved["warnings"])
         except (ValueError, KeyError, TypeError) as error:
-            raise ValueError(f"{path} is not a {_FORMAT} of version {_VERSION}: {error}") from error
+            raise ValueError(
+                f"{path} is not a {REPORT_KIND} of version {_VERSION}: {error}"
+            ) from error
 
     def __repr__(self) -> str:
         settings = self.settings

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset
 
-from robustkernels.data import Data, ImageSet, Splits, as_batches
+from robustkernels.data import Data, DataSource, ImageSet, Splits, as_batches
 
 
 class Chunk(NamedTuple):
@@ -25,6 +25,8 @@ class Chunk(NamedTuple):
 
 def chunks(data: Data, size: int) -> Iterator[Chunk]:
     """Chunk k holds the samples from `k * size` on. The data stays on its own device."""
+    if isinstance(data, DataSource):
+        return _cut(data.batches(size), size)
     if isinstance(data, tuple | list) and len(data) == 2 and not isinstance(data, Splits):
         data = ImageSet(*data)
     home = data.images.device if isinstance(data, ImageSet) else torch.device("cpu")
@@ -32,6 +34,8 @@ def chunks(data: Data, size: int) -> Iterator[Chunk]:
 
 
 def known_length(data: Data) -> int | None:
+    if isinstance(data, DataSource):
+        return data.length
     source: Any = data
     if isinstance(data, tuple | list):
         source = data[-1]

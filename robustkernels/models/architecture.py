@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from robustkernels._utils.modules import unwrap_model
+from robustkernels.data.classes import preprocessing_of
 from robustkernels.models.cifar_resnet import CifarResNet
 from robustkernels.models.ensemble import Ensemble
 from robustkernels.models.multi_exit import MultiExit
@@ -12,6 +14,7 @@ from robustkernels.models.normalize import Normalize
 from robustkernels.models.resnet import ResNet18, WideResNet
 from robustkernels.models.small_cnn import SmallCNN
 from robustkernels.models.vgg import VGG16
+from robustkernels.models.weights import without_wrappers
 
 Architecture = dict[str, Any]
 
@@ -38,7 +41,9 @@ def build(architecture: Architecture) -> nn.Module:
 
 
 def image_shape_of(model: nn.Module) -> tuple[int, ...] | None:
-    """The ``(C, H, W)`` that the model was built for, if it is known."""
+    """The ``(C, H, W)`` that the model was trained or built for, if it is known."""
+    if shape := (preprocessing_of(model) or {}).get("shape"):
+        return tuple(shape)
     return next((vars(m)["image_shape"] for m in model.modules() if "image_shape" in vars(m)), None)
 
 
@@ -61,12 +66,16 @@ def plain_backbone(model: nn.Module) -> nn.Module | None:
 
 
 def _layers(model: nn.Module) -> list[tuple[str, str, str]]:
-    # A copy of a traced trunk has a class of another name.
-    layers = [(name, m) for name, m in model.named_modules() if not isinstance(m, fx.GraphModule)]
-    return [(name, type(layer).__name__, layer.extra_repr()) for name, layer in layers]
+    return [
+        (without_wrappers(f"{name}."), type(layer).__name__, layer.extra_repr())
+        for name, layer in model.named_modules()
+        # A copy of a traced trunk has a class of another name.
+        if not isinstance(layer, fx.GraphModule) and unwrap_model(layer) is layer
+    ]
 
 
 def _described(model: nn.Module) -> Architecture:
+    model = unwrap_model(model)
     if type(model) is nn.Sequential:
         return {"class": "Sequential", "layers": [_described(layer) for layer in model]}
     if type(model) is Ensemble:

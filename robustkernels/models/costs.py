@@ -28,7 +28,14 @@ class Cost:
 def measure_costs(
     models: Mapping[str, nn.Module], example: Tensor, *, threads: int = 1, seconds: float = 1.0
 ) -> dict[str, Cost]:
-    """Exports each model, and times it for about ``seconds`` on the first image of ``example``."""
+    """Exports each model, and measures its size and its time for one image.
+
+    Args:
+        models: by name.
+        example: a batch that they all take.
+        threads: of onnxruntime.
+        seconds: how long each model is timed.
+    """
     if threads < 1:
         raise ValueError(f"measure_costs: threads must be at least 1, got {threads}")
     sizes, runs = {}, {}

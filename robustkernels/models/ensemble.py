@@ -9,7 +9,11 @@ from robustkernels.ops.branch_average import branch_average
 
 
 class Ensemble(nn.Module):
-    """``model(x)`` is the members' branch average, and ``model.branches(x)`` their logits."""
+    """``model(x)`` is the members' branch average, and ``model.branches(x)`` their logits.
+
+    Args:
+        members: separate networks with the same classes.
+    """
 
     def __init__(self, members: Iterable[nn.Module]) -> None:
         super().__init__()
@@ -24,7 +28,11 @@ class Ensemble(nn.Module):
             raise ValueError("Ensemble: a network is listed twice; build each member separately")
 
     def branches(self, x: Tensor) -> Tensor:
-        """``[B, N, C]``."""
+        """The logits of every member, ``[B, N, C]``.
+
+        Args:
+            x: a batch of inputs.
+        """
         return torch.stack([member(x) for member in self.members], dim=1)
 
     def forward(self, x: Tensor) -> Tensor:

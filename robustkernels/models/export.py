@@ -1,14 +1,18 @@
 """Writes a classifier as ONNX, in standard operators only."""
 
 import copy
+import json
 import math
 
 import torch
 from torch import Tensor, nn
 
-from robustkernels._utils.files import Location, replacing
+from robustkernels._utils.files import Location, check_replaceable, replacing
+from robustkernels._utils.modules import unwrap_model
+from robustkernels.data.classes import class_names_of, preprocessing_of
 from robustkernels.models.onnx_runtime import require_onnx, runner
 
+ONNX_KIND = "robustkernels export"
 OPSET = 18  # The oldest that torch writes without converting, so the most runtimes read it.
 _TOLERANCE = 1e-4  # Relative to the largest logit, or to 1 if that is smaller.
 
@@ -18,11 +22,18 @@ def export_onnx(model: nn.Module, example: Tensor, path: Location) -> float:
 
     The file is written only if onnxruntime agrees with the model on ``example``, a batch, and at
     two other batch sizes. Returns the largest difference in a logit.
+
+    Args:
+        model: any module, also a wrapped one. Its ``class_names`` and ``preprocessing`` go into the
+            file's metadata.
+        example: a batch that it takes.
+        path: the file. One that this function did not write is never replaced.
     """
+    check_replaceable(path, ONNX_KIND)
     deployed, example = as_deployed(model, example)
     content = to_onnx(deployed, example)
     difference = _largest_difference(content, deployed, example)
-    with replacing(path) as file:
+    with replacing(path, ONNX_KIND) as file:
         file.write(content)
     return difference
 
@@ -31,13 +42,11 @@ def as_deployed(model: nn.Module, example: Tensor) -> tuple[nn.Module, Tensor]:
     """Copies of both on the CPU in float32, the model in eval mode."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"export: the model must be an nn.Module, got {type(model).__name__}")
-    if isinstance(model, nn.parallel.DistributedDataParallel) or hasattr(model, "_orig_mod"):
-        raise TypeError("export: pass the model itself, not its DDP or torch.compile wrapper")
     if not isinstance(example, Tensor) or not example.is_floating_point():
         raise TypeError("export: example must be a tensor of floating-point images")
     if example.ndim < 2 or not len(example):
         raise ValueError(f"export: example must be a batch, got shape {list(example.shape)}")
-    model = copy.deepcopy(model).to("cpu", torch.float32).eval()
+    model = _unwrapped(copy.deepcopy(unwrap_model(model))).to("cpu", torch.float32).eval()
     example = example.detach().to("cpu", torch.float32).contiguous()
     try:
         with torch.no_grad():
@@ -76,8 +85,17 @@ def to_onnx(model: nn.Module, example: Tensor) -> bytes:
         ) from error
     assert exported is not None
     ClearMetadataAndDocStringPass()(exported.model)  # It holds source lines and their paths.
+    exported.model.producer_name, exported.model.producer_version = ONNX_KIND, None
+    known = {"class_names": class_names_of(model), "preprocessing": preprocessing_of(model)}
+    exported.model.metadata_props.update({k: json.dumps(v) for k, v in known.items() if v})
     content: bytes = exported.model_proto.SerializeToString()
     return content
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    for name, child in model.named_children():
+        setattr(model, name, _unwrapped(unwrap_model(child)))
+    return model
 
 
 def _plain_branch_average(logits: Tensor, autocast: bool) -> Tensor:

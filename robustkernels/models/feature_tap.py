@@ -11,6 +11,10 @@ def logits_and_features(model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
 
     A 1x1 convolution counts as one: SqueezeNet and others classify with it. Both results carry
     gradients. The model is not wrapped, and no hook outlives the call.
+
+    Args:
+        model: a classifier, whose layers are not hidden by ``torch.compile``.
+        x: a batch of inputs.
     """
     features: Tensor | None = None
 

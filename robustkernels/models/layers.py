@@ -4,6 +4,22 @@ from collections.abc import Callable
 
 from torch import nn
 
+from robustkernels.data.limits import MOST_CLASSES
+
+_MOST_WEIGHTS, _MOST_LAYERS = 10**9, 2000
+
+
+def check_size(owner: str, *, weights: int, num_classes: int, layers: int = 0) -> None:
+    """Refuses an absurd network before it is allocated. ``weights`` may be an estimate."""
+    for what, count, most in (
+        ("classes", num_classes, MOST_CLASSES),
+        ("layers", layers, _MOST_LAYERS),
+        ("weights", weights, _MOST_WEIGHTS),
+    ):
+        if count > most:
+            hint = ". Labels must be class indices from 0" if what == "classes" else ""
+            raise ValueError(f"{owner}: {count:,} {what} are over the limit of {most:,}{hint}")
+
 
 def conv_norm(in_channels: int, out_channels: int, stride: int = 1) -> list[nn.Module]:
     """A 3x3 convolution and its BatchNorm."""

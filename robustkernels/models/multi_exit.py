@@ -21,10 +21,14 @@ class MultiExit(nn.Module):
     own classifier included, are left out.
 
     Args:
+        backbone: any CNN that ``torch.fx`` can trace down to the taps.
+        taps: names from ``backbone.named_modules()``.
+        num_classes: the number of logits of each exit.
         example: a batch that the backbone accepts, to find the shape of each tap.
-        fusion: pass the taps through a top-down feature pyramid of ``pyramid_width`` channels, and
-            compress each level to the deepest one's size and ``exit_width`` channels. Without
-            fusion, an exit pools its tap and applies a linear layer.
+        fusion: pass the taps through a top-down feature pyramid, and compress each level to the
+            deepest one's size. Without fusion, an exit pools its tap and applies a linear layer.
+        pyramid_width: the channels of the pyramid.
+        exit_width: the channels of each compressed level.
     """
 
     def __init__(
@@ -86,6 +90,11 @@ class MultiExit(nn.Module):
         self.train(backbone.training)
 
     def branches(self, x: Tensor) -> Tensor:
+        """The logits of every exit, ``[B, N, C]``.
+
+        Args:
+            x: a batch of images.
+        """
         maps = self.pyramid(self.trunk(x))
         return torch.stack([head(maps[n]) for n, head in enumerate(self.exits)], dim=1)
 

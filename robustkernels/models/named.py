@@ -6,8 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
+from robustkernels.data.npz import layout_hint
 from robustkernels.models.cifar_resnet import CifarResNet
 from robustkernels.models.ensemble import Ensemble
+from robustkernels.models.layers import check_size
 from robustkernels.models.multi_exit import MultiExit
 from robustkernels.models.resnet import ResNet18, WideResNet
 from robustkernels.models.small_cnn import SmallCNN
@@ -35,13 +37,17 @@ def build_named(
 
     Args:
         name: one of ``NAMES``, or another depth or width, such as ``resnet20`` or ``wrn-16-4``.
+        image_shape: ``(C, H, W)``.
+        num_classes: the number of logits.
         variant: ``B`` is the backbone alone. ``D`` gives it exits, ``F`` and ``F+D`` fused ones.
         members: more than one makes an ``Ensemble`` of that many backbones.
     """
     if variant not in VARIANTS:
         raise ValueError(f"no variant is named {variant!r}; choose from {', '.join(VARIANTS)}")
     if len(image_shape) != 3 or min(image_shape) < 1:
-        raise ValueError(f"image_shape must be (C, H, W), got {tuple(image_shape)}")
+        raise ValueError(
+            f"image_shape must be (C, H, W), got {tuple(image_shape)}{layout_hint(image_shape)}"
+        )
     if num_classes < 2:
         raise ValueError(f"num_classes must be at least 2, got {num_classes}")
     if members < 1:
@@ -49,7 +55,11 @@ def build_named(
     if members > 1:
         if variant != "B":
             raise ValueError(f"an ensemble is made of plain backbones (variant B), not {variant}")
-        return Ensemble(build_named(name, image_shape, num_classes) for _ in range(members))
+        first = build_named(name, image_shape, num_classes)
+        weights = members * sum(weight.numel() for weight in first.parameters())
+        check_size("Ensemble", weights=weights, num_classes=num_classes, layers=members)
+        others = [build_named(name, image_shape, num_classes) for _ in range(members - 1)]
+        return Ensemble([first, *others])
     backbone = _backbone(name, image_shape, num_classes)
     if variant == "B":
         vars(backbone)["image_shape"] = tuple(image_shape)  # Checkpoints keep it, for export.

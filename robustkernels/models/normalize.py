@@ -7,10 +7,14 @@ from torch import Tensor, nn
 
 
 class Normalize(nn.Module):
-    """``(x - mean) / std`` per channel of a ``[B, C, H, W]`` batch.
+    """``(x - mean) / std`` along dimension 1 of a batch of images, signals or rows.
 
     ``nn.Sequential(Normalize(mean, std), model)`` takes images in [0, 1], so that an attack's
-    ``eps`` and ``bounds`` are in pixel units. Each argument is a number, or one per channel.
+    ``eps`` and ``bounds`` are in pixel units.
+
+    Args:
+        mean: a number, or one for each channel or feature.
+        std: the same, above 0.
     """
 
     mean: Tensor
@@ -32,7 +36,8 @@ class Normalize(nn.Module):
         self.register_buffer("std", stds)
 
     def forward(self, x: Tensor) -> Tensor:
-        return (x - self.mean) / self.std
+        shape = [-1] + [1] * (x.dim() - 2)  # Without a branch, which a trace could not follow.
+        return (x - torch.reshape(self.mean, shape)) / torch.reshape(self.std, shape)
 
 
 def _per_channel(values: float | Sequence[float] | Tensor) -> Tensor:

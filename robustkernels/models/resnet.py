@@ -3,14 +3,19 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from robustkernels.models.layers import conv_norm, pooled_linear, stage
+from robustkernels.models.layers import check_size, conv_norm, pooled_linear, stage
 
 
 class ResNet18(nn.Module):
     """He et al.'s ResNet-18 with the usual stem for small images: one 3x3 convolution, no pooling.
 
-    ``layer1`` to ``layer4`` have 1, 2, 4 and 8 times ``width`` channels. ``preactivation`` puts
-    each BatchNorm and ReLU before its convolution. Images may have any size.
+    Images may have any size.
+
+    Args:
+        num_classes: the number of logits.
+        in_channels: of the images.
+        width: ``layer1`` to ``layer4`` have 1, 2, 4 and 8 times this many channels.
+        preactivation: put each BatchNorm and ReLU before its convolution.
     """
 
     def __init__(
@@ -22,6 +27,8 @@ class ResNet18(nn.Module):
         preactivation: bool = False,
     ) -> None:
         super().__init__()
+        weights = 2724 * width**2 + (9 * in_channels + 8 * num_classes) * width
+        check_size("ResNet18", weights=weights, num_classes=num_classes)
         self.arguments = dict(
             num_classes=num_classes,
             in_channels=in_channels,
@@ -48,8 +55,13 @@ class ResNet18(nn.Module):
 class WideResNet(nn.Module):
     """Zagoruyko and Komodakis' WRN of ``depth`` 6n + 4, without dropout.
 
-    ``layer1`` to ``layer3`` have n pre-activation blocks each, of 16, 32 and 64 times ``widen``
-    channels. Images may have any size.
+    ``layer1`` to ``layer3`` have n pre-activation blocks each. Images may have any size.
+
+    Args:
+        depth: 10, 16, 22, ...
+        widen: the three stages have 16, 32 and 64 times this many channels.
+        num_classes: the number of logits.
+        in_channels: of the images.
     """
 
     def __init__(
@@ -65,6 +77,8 @@ class WideResNet(nn.Module):
             depth=depth, widen=widen, num_classes=num_classes, in_channels=in_channels
         )
         width = 16 * widen
+        weights = (378 * blocks - 90) * width**2 + 4 * num_classes * width
+        check_size("WideResNet", weights=weights, num_classes=num_classes, layers=depth)
         self.stem = nn.Conv2d(in_channels, 16, 3, padding=1, bias=False)
         self.layer1 = stage(_PreActivationBlock, 16, width, blocks, stride=1)
         self.layer2 = stage(_PreActivationBlock, width, 2 * width, blocks, stride=2)

@@ -5,11 +5,19 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
+from robustkernels.models.layers import check_size
+
 
 class SmallCNN(nn.Module):
     """Two 5x5 convolutions (``layer1``, ``layer2``), then ``hidden`` features and the logits.
 
     The convolutions halve the image by their stride, at a quarter of the work of pooling.
+
+    Args:
+        image_shape: ``(C, H, W)``.
+        num_classes: the number of logits.
+        widths: the channels of the two convolutions.
+        hidden: the features of the first linear layer.
     """
 
     def __init__(
@@ -27,9 +35,11 @@ class SmallCNN(nn.Module):
             image_shape=list(image_shape), num_classes=num_classes, widths=widths, hidden=hidden
         )
         self.image_shape = channels, height, width = tuple(image_shape)
+        flat = widths[1] * math.ceil(height / 4) * math.ceil(width / 4)
+        weights = 25 * widths[0] * (channels + widths[1]) + (flat + num_classes) * hidden
+        check_size("SmallCNN", weights=weights, num_classes=num_classes)
         self.layer1 = _halving_conv(channels, widths[0])
         self.layer2 = _halving_conv(widths[0], widths[1])
-        flat = widths[1] * math.ceil(height / 4) * math.ceil(width / 4)
         self.hidden = nn.Sequential(nn.Flatten(), nn.Linear(flat, hidden), nn.ReLU())
         self.classifier = nn.Linear(hidden, num_classes)
 

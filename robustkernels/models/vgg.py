@@ -2,18 +2,24 @@
 
 from torch import Tensor, nn
 
-from robustkernels.models.layers import conv_norm, pooled_linear, stage
+from robustkernels.models.layers import check_size, conv_norm, pooled_linear, stage
 
 
 class VGG16(nn.Module):
     """Simonyan and Zisserman's 13 convolutions, with BatchNorm, and then one linear layer.
 
-    ``layer1`` to ``layer5`` have 1, 2, 4, 8 and 8 times ``width`` channels, and each is followed
-    by max pooling. Images may have any size.
+    ``layer1`` to ``layer5`` are each followed by max pooling. Images may have any size.
+
+    Args:
+        num_classes: the number of logits.
+        in_channels: of the images.
+        width: the five stages have 1, 2, 4, 8 and 8 times this many channels.
     """
 
     def __init__(self, num_classes: int = 10, *, in_channels: int = 3, width: int = 64) -> None:
         super().__init__()
+        weights = 3591 * width**2 + (9 * in_channels + 8 * num_classes) * width
+        check_size("VGG16", weights=weights, num_classes=num_classes)
         self.arguments = dict(num_classes=num_classes, in_channels=in_channels, width=width)
         self.layer1 = stage(_convolution, in_channels, width, 2, stride=1)
         self.layer2 = stage(_convolution, width, 2 * width, 2, stride=1)

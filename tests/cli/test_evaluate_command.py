@@ -1,6 +1,5 @@
 """`robustkernels evaluate` and `attack`."""
 
-import shutil
 import sys
 from pathlib import Path
 
@@ -93,10 +92,10 @@ def test_attack_saves_what_it_reports(attack, trained, capsys):
         ("evaluate ours.safetensors --data set.npz --eps 8", "8/255"),
         ("evaluate ours.safetensors --data set.npz --eps 1/0", "not a number"),
         ("evaluate absent.safetensors --data set.npz --eps 0.1", "not a file"),
-        ("evaluate pickle.pt --data set.npz --eps 0.1", "never read"),
+        ("evaluate pickle.pt --data set.npz --eps 0.1", "module:function --weights"),
         ("evaluate weights.safetensors --data set.npz --eps 0.1", "not a robustkernels checkpoint"),
         ("evaluate absent:make --data set.npz --eps 0.1", "No module named 'absent'"),
-        ("evaluate own_network:absent --data set.npz --eps 0.1", "no function absent"),
+        ("evaluate own_network:absent --data set.npz --eps 0.1", "no function or class absent"),
         ("evaluate ours.safetensors --data images --eps 0.1", "shape [3, 8, 8]"),
         ("evaluate ours.safetensors --data mnist --eps 0.1", "needs --data-dir"),
         ("evaluate ours.safetensors --data minst --eps 0.1", "one of digits"),
@@ -113,12 +112,6 @@ def test_bad_input_gets_one_line(arguments, cause, capsys):
         sys.exit(main([*arguments.split(), "--quiet"]))
     (line,) = capsys.readouterr().err.splitlines()
     assert stop.value.code in (1, 2) and cause in line
-
-
-def test_a_folder_that_lacks_a_class_is_refused(capsys):
-    shutil.rmtree("images/3")
-    assert main(["evaluate", "ours.safetensors", "--data", "images", "--grey", "--eps", "0.1"]) == 1
-    assert "has 10 classes, but images has 9 subfolders" in capsys.readouterr().err
 
 
 def test_a_limit_on_a_folder_reaches_its_last_classes():

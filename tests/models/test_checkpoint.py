@@ -81,14 +81,16 @@ def test_a_failed_write_leaves_the_old_file_alone(path, monkeypatch):
 
 def test_wrong_files_are_named(path):
     model = MODELS["cnn"]()
-    torch.save(model.state_dict(), path)
-    with pytest.raises(ValueError, match=r"model.safetensors is not a whole.*never read"):
-        load_weights(model, path)
     save_file(model.state_dict(), path)
     with pytest.raises(ValueError, match="not a robustkernels checkpoint"):
         load_checkpoint(path)
-    with pytest.raises(ValueError, match=r"does not fit the model.*size mismatch"):
+    with pytest.raises(
+        ValueError, match=r"fit the model: classifier.bias is .4. in the file and .10."
+    ):
         load_weights(models.SmallCNN(SHAPE), path)
+    with pytest.raises(FileExistsError, match="not a robustkernels checkpoint, so it is kept"):
+        save_checkpoint(model, path)
+    path.unlink()
     TensorFormat("robustkernels checkpoint", 99).write(path, {}, {})
     with pytest.raises(ValueError, match="version 99"):
         load_checkpoint(path)
@@ -98,3 +100,17 @@ def test_wrong_files_are_named(path):
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(ValueError, match="not a whole safetensors file"):
         load_checkpoint(path)
+
+
+def test_class_names_and_preprocessing_travel_with_the_weights(path):
+    known = dict(class_names=list("abcd"), preprocessing={"size": 8})
+    save_checkpoint(MODELS["cnn"](), path, **known)
+    save_checkpoint(nn.DataParallel(load_checkpoint(path).model), path)
+    for model in (load_checkpoint(path).model, load_weights(MODELS["cnn"](), path)):
+        assert {name: getattr(model, name) for name in known} == known
+
+
+def test_a_model_with_a_wrapper_inside_is_rebuilt(path):
+    model, x = MODELS["sequence"](), torch.rand(2, *SHAPE)
+    save_checkpoint(nn.Sequential(model[0], nn.DataParallel(model[1])), path)
+    assert torch.equal(load_checkpoint(path).model(x), model(x))

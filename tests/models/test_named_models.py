@@ -68,3 +68,18 @@ def test_a_checkpoint_knows_its_image_shape_and_its_plain_backbone(options, tmp_
 def test_exits_on_an_outside_backbone_have_no_plain_form():
     exits = MultiExit(nn.Sequential(nn.Conv2d(1, 2, 1)), ["0"], 3, torch.zeros(1, 1, 4, 4))
     assert plain_backbone(nn.Sequential(nn.Identity(), exits)) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "side", "classes", "members"),
+    [
+        ("wrn-28-1000", 32, 10, 1),
+        ("resnet6000002", 32, 10, 1),
+        ("small-cnn", 4096, 10, 1),
+        ("resnet18", 32, 20240102, 1),
+        ("small-cnn", 32, 10, 10**6),
+    ],
+)
+def test_an_absurd_size_is_refused(name, side, classes, members):
+    with pytest.raises(ValueError, match="over the limit of"):
+        build_named(name, (3, side, side), classes, members=members)

@@ -28,3 +28,11 @@ def test_numbers_serve_every_channel_and_nothing_is_trained():
 def test_bad_statistics_are_named(mean, std, message):
     with pytest.raises(ValueError, match=message):
         Normalize(mean, std)
+
+
+@pytest.mark.parametrize("shape", [(3, 3), (3, 3, 3), (3, 3, 3, 3, 3)])
+def test_rows_signals_and_volumes_are_normalised_along_dimension_1(shape):
+    x, layer = torch.rand(shape), Normalize((0.1, 0.2, 0.3), 0.5)
+    expected = torch.stack([2 * x[:, c] - 0.2 * (c + 1) for c in range(3)], dim=1)
+    for form in (layer, torch.fx.symbolic_trace(layer)):
+        torch.testing.assert_close(form(x), expected)

@@ -1,0 +1,94 @@
+"""Which of a model's outputs each named class of the data belongs to."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from robustkernels._utils.modules import unwrap_model
+from robustkernels.data.limits import MOST_CLASSES
+
+ORDERS = ("sorted", "numeric")
+_OPTION = "--classes (in Python, classes= of ImageFolder)"
+
+
+def class_order(folders: Sequence[str], classes: str | Sequence[str] | None) -> list[str]:
+    """The name of each label, for sorted ``folders`` and ``ImageFolder``'s ``classes``."""
+    if classes is None or classes == "sorted":
+        return list(folders)
+    if not isinstance(classes, str):
+        return [str(name) for name in classes]
+    if classes != "numeric":
+        raise ValueError(f"classes must be one of {ORDERS} or a list of names, not {classes!r}")
+    found = [re.findall(r"[0-9]+", name) for name in folders]
+    named = {int(n[0]): name for n, name in zip(found, folders, strict=True) if len(n) == 1}
+    if len(named) < len(folders) or max(named, default=0) >= MOST_CLASSES:
+        raise ValueError(
+            f"numeric classes need a number of their own, below {MOST_CLASSES:,}, in each folder's "
+            f"name; the folders are {listed(folders)}"
+        )
+    return [named.get(label, str(label)) for label in range(max(named, default=-1) + 1)]
+
+
+def class_names_of(owner: Any) -> list[str] | None:
+    """The ``class_names`` of a data set or a model, which may be wrapped."""
+    return as_names(getattr(unwrap_model(owner), "class_names", None))
+
+
+def preprocessing_of(owner: Any) -> dict[str, Any] | None:
+    record = getattr(unwrap_model(owner), "preprocessing", None)
+    return record if isinstance(record, dict) else None
+
+
+def as_names(names: object) -> list[str] | None:
+    if isinstance(names, list | tuple) and names and all(isinstance(n, str) for n in names):
+        return list(names)
+    return None
+
+
+def labels_of(names: Sequence[str], class_names: Sequence[str]) -> list[int]:
+    """Case and punctuation count only where they tell two classes apart."""
+    forms: list[Callable[[str], str]] = [str, _folded, lambda n: re.sub(r"[\W_]+", "", _folded(n))]
+    known = defaultdict(list)
+    for label, name in enumerate(class_names):
+        for form in forms:
+            known[form, form(name)].append(label)
+    labels = []
+    for name in names:
+        fits = next(filter(None, (known[form, form(name)] for form in forms if form(name))), [])
+        if len(fits) != 1:
+            raise ValueError(
+                f"the data's class {name!r} fits {'several' if fits else 'none'} of the classes "
+                f"{listed(class_names)}. Rename it, or give {_OPTION} the data's names in the "
+                "order of the model's outputs"
+            )
+        labels.append(fits[0])
+    return labels
+
+
+def check_sorted_order_is_clear(folders: Sequence[str], outputs: int) -> None:
+    """For a model that does not know its classes' names."""
+    if len(folders) != outputs:
+        raise ValueError(
+            f"the model has {outputs} classes, but the data has {len(folders)} subfolders, so "
+            f"their labels are unknown. Give {_OPTION} the name of each output, or 'numeric' if a "
+            "folder's number is its label, or 'sorted' if the folders are the first outputs"
+        )
+    parts = [re.split(r"([0-9]+)", name) for name in folders]
+    numbers = [[int(part) for part in name[1::2]] for name in parts]
+    if len({tuple(name[::2]) for name in parts}) == 1 and numbers != sorted(numbers):
+        raise ValueError(
+            f"the order of the subfolders {listed(folders)} is ambiguous. Give {_OPTION} 'numeric' "
+            "if a folder's number is its label, or 'sorted' if the model was trained in this "
+            "order, as with torchvision's ImageFolder"
+        )
+
+
+def listed(names: Sequence[object], most: int = 6) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(map(str, names[:most])) + more
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold()
