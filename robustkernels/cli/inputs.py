@@ -270,4 +270,6 @@ def _read_classes(text: str | None) -> str | list[str] | None:
         lines = Path(path).read_text(encoding="utf-8-sig").splitlines()
     except UnicodeError as error:
         raise ValueError(f"--classes {text} is not UTF-8 text: {error}") from error
-    return [line.strip() for line in lines if line.strip()]
+    if not (names := [line.strip() for line in lines if line.strip()]):
+        raise ValueError(f"--classes {text} is empty: write one name on each line")
+    return names

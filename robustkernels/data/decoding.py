@@ -38,7 +38,7 @@ def decode(path: Path, grey: bool, size: int | None) -> Tensor:
                 file.draft(None, (2 * size, 2 * size))
             file.load()
             return preprocess(file, grey, size)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except Exception as error:  # Each of Pillow's decoders fails in its own way.
         raise ValueError(f"cannot decode {path}: {error}") from error
 
 
@@ -49,7 +49,8 @@ def preprocess(image: Any, grey: bool, size: int | None) -> Tensor:
     if image.mode.startswith(("I", "F")):  # Pillow would clip these to 8 bits, not scale them.
         image, white = Image.fromarray(_deep_pixels(image)), 1
     else:
-        image, white = _opaque(image).convert("L" if grey else "RGB"), 255
+        image, white = _opaque(image).convert("RGB"), 255
+        image = image.convert("L") if grey else image
     image = image.transpose(Image.Transpose[turn]) if turn else image
     image = ImageOps.fit(image, (size, size)) if size else image
     pixels = torch.tensor(np.atleast_3d(np.asarray(image))).permute(2, 0, 1)

@@ -41,7 +41,7 @@ def load_npz(path: Location, *, layout: str | None = None) -> ImageSet:
         if len(data) and int(data.labels.min()) < 0:
             raise ValueError(f"labels are class indices from 0, not {int(data.labels.min())}")
         return data
-    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
         raise ValueError(f"{source} is not a whole .npz file: {error}") from error
     except (TypeError, ValueError) as error:
         raise ValueError(f"{source}: {error}") from error

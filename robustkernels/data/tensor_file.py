@@ -64,4 +64,7 @@ class TensorFormat:
                 f"{path} is a {self.name} of version {header.get('version')}, "
                 f"and this release reads version {self.version}"
             )
-        return json.loads(header["record"])
+        try:
+            return json.loads(header["record"])
+        except ValueError as error:
+            raise ValueError(f"{path} is damaged: its record is not JSON ({error})") from error

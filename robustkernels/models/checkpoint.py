@@ -73,11 +73,11 @@ def load_checkpoint(path: Location, model: nn.Module | None = None) -> Checkpoin
     tensors, record = _FORMAT.read(path)
     extra = {k.removeprefix(_EXTRA): tensors.pop(k) for k in list(tensors) if k.startswith(_EXTRA)}
     if model is None:
-        model = _rebuilt(record["architecture"], tensors, path)
+        model = _rebuilt(record.get("architecture"), tensors, path)
         vars(model).update({name: record.get(name) for name in _ABOUT_DATA})
     else:
         _filled(model, tensors, record, path)
-    return Checkpoint(model, record["metadata"], extra)
+    return Checkpoint(model, record.get("metadata", {}), extra)
 
 
 def load_weights(model: nn.Module, path: Location, *, key: str | None = None) -> nn.Module:

@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from robustkernels._utils.torch_private import compiled_original
+
 
 def logits_and_features(model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
     """``model(x)``, and the input of the last linear layer that ran in it, from one pass.
@@ -13,9 +15,11 @@ def logits_and_features(model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
     gradients. The model is not wrapped, and no hook outlives the call.
 
     Args:
-        model: a classifier, whose layers are not hidden by ``torch.compile``.
+        model: a classifier. A ``torch.compile`` wrapper around it is bypassed.
         x: a batch of inputs.
     """
+    if (original := compiled_original(model)) is not None:  # Compiled code would skip the hooks.
+        model = original
     features: Tensor | None = None
 
     def keep(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -31,7 +35,7 @@ def logits_and_features(model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
     if features is None:
         raise ValueError(
             f"logits_and_features: {type(model).__name__} ran no nn.Linear layer, "
-            "whose input would be its features (torch.compile hides layers: pass the model itself)"
+            "whose input would be its features"
         )
     return logits, features
 

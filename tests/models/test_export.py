@@ -47,7 +47,7 @@ def test_a_fused_model_runs_at_any_batch_size_in_standard_operators(tmp_path):
     written = onnx.load(path)
     onnx.checker.check_model(written, full_check=True)
     assert {node.domain for node in written.graph.node} == {""} and not written.functions
-    assert b"robustkernels" not in path.read_bytes()
+    assert path.read_bytes().count(b"robustkernels") == 1  # As its producer.
     assert list(tmp_path.iterdir()) == [path]
 
 
@@ -61,10 +61,10 @@ def test_a_confident_float64_ensemble_keeps_finite_logits(tmp_path):
 
 def test_a_file_that_disagrees_with_the_model_is_not_written(tmp_path):
     path = tmp_path / "model.onnx"
-    path.write_bytes(b"older")
+    path.write_bytes(b"an older robustkernels export")
     with pytest.raises(ValueError, match="differ from the model's"):
         export_onnx(Then(lambda logits: logits + torch.rand_like(logits)), X, path)
-    assert path.read_bytes() == b"older"
+    assert path.read_bytes() == b"an older robustkernels export"
 
 
 @pytest.mark.parametrize(
@@ -82,9 +82,14 @@ def test_what_cannot_be_exported_is_named(tmp_path, model, example, message):
         export_onnx(model, example, tmp_path / "model.onnx")
 
 
-def test_a_compiled_wrapper_is_refused(tmp_path):
-    with pytest.raises(TypeError, match="pass the model itself"):
-        export_onnx(torch.compile(linear(), backend="eager"), X, tmp_path / "model.onnx")
+def test_wrappers_are_left_out_and_class_names_kept(tmp_path):
+    model = nn.Sequential(Normalize(0.5, 2), nn.DataParallel(linear()))
+    model.class_names = list("abcd")
+    export_onnx(torch.compile(model, backend="eager"), X, tmp_path / "model.onnx")
+    torch.testing.assert_close(run(tmp_path / "model.onnx", X), model(X))
+    written = (tmp_path / "model.onnx").read_bytes()
+    assert b'["a", "b", "c", "d"]' in written and b"robustkernels export" in written
+    assert isinstance(model[1], nn.DataParallel)
 
 
 def test_a_missing_package_is_named(tmp_path, monkeypatch):

@@ -42,3 +42,10 @@ def test_no_hook_is_left_even_after_an_error():
 def test_a_model_without_a_linear_layer_is_refused():
     with pytest.raises(ValueError, match=r"Flatten ran no nn\.Linear"):
         logits_and_features(nn.Flatten(), torch.rand(2, 4))
+
+
+def test_a_compiled_model_shows_its_features():
+    model, x = nn.Sequential(nn.ReLU(), nn.Linear(4, 2)), torch.randn(2, 4)
+    compiled = torch.compile(model, backend="eager")
+    compiled(x)
+    assert torch.equal(logits_and_features(compiled, x)[1], x.relu())
