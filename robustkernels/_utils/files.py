@@ -1,6 +1,7 @@
 """Writes files so that a crash, or a slip in a path, loses nothing."""
 
 import os
+import re
 import shutil
 import stat
 import uuid
@@ -23,7 +24,7 @@ def replacing(path: Location, kind: str | None = None) -> Iterator[BinaryIO]:
 
     Args:
         path: where to write. Missing folders are made.
-        kind: a text that every file of this writer holds. A file without it is not replaced.
+        kind: a field's value in every file of this writer. A file without it is not replaced.
     """
     check_replaceable(path, kind)
     if is_stream(path):
@@ -74,11 +75,13 @@ def is_same_file(first: Location, second: Location) -> bool:
     return one == other or (all(map(os.path.exists, (one, other))) and os.path.samefile(one, other))
 
 
-def _holds(path: Path, text: str) -> bool:
+def _holds(path: Path, kind: str) -> bool:
+    """As the value of a field, and not as words in a user's notes."""
+    mark = re.compile(rb"(?:[^\s\w`]|Creator: )" + re.escape(kind.encode()))
     with path.open("rb") as file:
         head = file.read(_SEARCHED_BYTES)
         file.seek(max(0, path.stat().st_size - _SEARCHED_BYTES))
-        return text.encode() in head or text.encode() in file.read()
+        return any(kind.encode() in part and mark.search(part) for part in (head, file.read()))
 
 
 def _copy_permissions(old: Path, new: Path) -> None:

@@ -10,7 +10,7 @@ from robustkernels._utils.modules import unwrap_model
 from robustkernels.data.limits import MOST_CLASSES
 
 ORDERS = ("sorted", "numeric")
-_OPTION = "--classes (in Python, classes= of ImageFolder)"
+_OPTION = "--classes (in Python, ImageFolder's classes= or model.class_names)"
 
 
 def class_order(folders: Sequence[str], classes: str | Sequence[str] | None) -> list[str]:

@@ -1,5 +1,6 @@
 """A labelled set held in memory, and its batches."""
 
+import copy
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -41,6 +42,7 @@ class ImageSet(Dataset[Batch]):
             )
         self.class_names = None if class_names is None else list(class_names)
         self.preprocessing = preprocessing
+        self.has_given_order: bool | None = None  # As in the ImageFolder that it was read from.
 
     @staticmethod
     def from_dataset(dataset: Dataset[Any]) -> "ImageSet":
@@ -54,8 +56,9 @@ class ImageSet(Dataset[Batch]):
         if not batches:
             raise ValueError("ImageSet: the data set is empty")
         x, y = (torch.cat(column) for column in zip(*batches, strict=True))
-        names = class_names_of(dataset)
-        return ImageSet(x, y, names, preprocessing_of(dataset))
+        data = ImageSet(x, y, class_names_of(dataset), preprocessing_of(dataset))
+        data.has_given_order = getattr(dataset, "has_given_order", None)
+        return data
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -106,7 +109,9 @@ class ImageSet(Dataset[Batch]):
         return digest([self.images, self.labels])
 
     def _holding(self, images: Tensor, labels: Tensor) -> "ImageSet":
-        return ImageSet(images, labels, self.class_names, self.preprocessing)
+        other = copy.copy(self)
+        other.images, other.labels = as_batch((images, labels))
+        return other
 
 
 def split_indices(length: int, held_out: int, seed: int) -> tuple[Tensor, Tensor]:

@@ -123,17 +123,18 @@ class DataSource:
             outputs: its number of classes.
         """
         source, names, trained = self, class_names_of(model), preprocessing_of(model)
-        folder = _origin(self.data)
-        if isinstance(folder, ImageFolder) and trained:
-            wanted = folder.read_as(trained)
-            if self.data is folder:
-                source = DataSource(wanted, self.dtype)
-            _check_read_alike(source.preprocessing, wanted, trained)
-        if isinstance(folder, ImageFolder) and folder.has_given_order:
+        origin = _origin(self.data)
+        if trained and {"size", "shape"} <= set(self.preprocessing or ()):
+            if isinstance(self.data, ImageFolder):
+                source = self._with(data=self.data.read_as(trained))
+                source.preprocessing = source.data.preprocessing
+            _check_read_alike(source.preprocessing, trained)
+        has_given_order = getattr(origin, "has_given_order", None)  # None unless from a folder.
+        if has_given_order:
             return source
         if names is None or len(names) > outputs:  # The second, once its last layer is replaced.
-            if isinstance(folder, ImageFolder) and self._labels is None:
-                check_sorted_order_is_clear(folder.classes, outputs)
+            if has_given_order is False:
+                check_sorted_order_is_clear(origin.class_names, outputs)
             return source
         return source.with_classes(names)
 
@@ -276,19 +277,19 @@ def _class_names(data: Any) -> list[str] | None:
         return as_names(getattr(labels, "names", None))
     if getattr(data, "target_transform", None) is not None:  # The names are not its labels'.
         return None
-    return class_names_of(data) or as_names(getattr(data, "classes", None))
+    names = class_names_of(data) or as_names(getattr(data, "classes", None))
+    if names and names[:2] == ["0 - zero", "1 - one"]:  # torchvision's MNIST.
+        return [name[0] for name in names]
+    return names
 
 
-def _check_read_alike(used: Any, wanted: ImageFolder, trained: Mapping[str, Any]) -> None:
-    if used != wanted.preprocessing:
+def _check_read_alike(used: Any, trained: Mapping[str, Any]) -> None:
+    """Another size is the user's choice, and none at all an oversight."""
+    shape = trained.get("shape", used["shape"])
+    if used["size"] is None and used["shape"][1:] != shape[1:]:
         raise ValueError(
-            f"the model was trained on images with grey={wanted.grey} and size={wanted.size}: "
-            "give the ImageFolder the same"
-        )
-    if wanted.size is None and used["shape"][1:] != trained.get("shape", used["shape"])[1:]:
-        raise ValueError(
-            f"the model was trained on images of shape {trained['shape']}, and these have "
-            f"{used['shape']}: give the size to read them at (--size)"
+            f"the model was trained on images of shape {shape}, and these have {used['shape']}: "
+            "give the size to read them at (--size, or size= of ImageFolder)"
         )
 
 

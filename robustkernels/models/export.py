@@ -12,7 +12,7 @@ from robustkernels._utils.modules import unwrap_model
 from robustkernels.data.classes import class_names_of, preprocessing_of
 from robustkernels.models.onnx_runtime import require_onnx, runner
 
-ONNX_KIND = "robustkernels export"
+ONNX_KIND = "robustkernels ONNX file"
 OPSET = 18  # The oldest that torch writes without converting, so the most runtimes read it.
 _TOLERANCE = 1e-4  # Relative to the largest logit, or to 1 if that is smaller.
 

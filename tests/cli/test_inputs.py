@@ -90,8 +90,12 @@ def test_a_loader_is_relabelled_but_cannot_be_resized():
     model = inputs.read_model(parsed("--data photos --weights named.st"))
     loader = DataLoader(ImageFolder("photos", grey=True, size=4))
     assert next(DataSource(loader).matched_to(model, 12).batches(2))[1].tolist() == [11, 10]
-    with pytest.raises(ValueError, match="grey=True and size=4"):
+    with pytest.raises(ValueError, match=r"trained on images of shape \[1, 4, 4\]"):
         DataSource(DataLoader(ImageFolder("photos"))).matched_to(model, 12)
+    in_memory = DataSource(rk.data.ImageSet.from_dataset(loader.dataset))
+    assert in_memory.matched_to(model, 12).data.labels.tolist() == [11, 10]
+    with pytest.raises(ValueError, match="labels are unknown"):
+        in_memory.matched_to(torch.nn.Identity(), 12)
 
 
 def test_threat_flags_follow_the_channels_or_the_features():

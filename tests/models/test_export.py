@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch import nn
 
+from robustkernels._utils.files import check_replaceable
 from robustkernels.models import (
     CifarResNet,
     Ensemble,
@@ -10,6 +11,7 @@ from robustkernels.models import (
     export_onnx,
     onnx_runtime,
 )
+from robustkernels.models.export import ONNX_KIND
 
 X = torch.rand(5, 3, 12, 12, generator=torch.Generator().manual_seed(0))
 
@@ -61,10 +63,10 @@ def test_a_confident_float64_ensemble_keeps_finite_logits(tmp_path):
 
 def test_a_file_that_disagrees_with_the_model_is_not_written(tmp_path):
     path = tmp_path / "model.onnx"
-    path.write_bytes(b"an older robustkernels export")
+    path.write_bytes(b"(robustkernels ONNX file)")
     with pytest.raises(ValueError, match="differ from the model's"):
         export_onnx(Then(lambda logits: logits + torch.rand_like(logits)), X, path)
-    assert path.read_bytes() == b"an older robustkernels export"
+    assert path.read_bytes() == b"(robustkernels ONNX file)"
 
 
 @pytest.mark.parametrize(
@@ -88,7 +90,8 @@ def test_wrappers_are_left_out_and_class_names_kept(tmp_path):
     export_onnx(torch.compile(model, backend="eager"), X, tmp_path / "model.onnx")
     torch.testing.assert_close(run(tmp_path / "model.onnx", X), model(X))
     written = (tmp_path / "model.onnx").read_bytes()
-    assert b'["a", "b", "c", "d"]' in written and b"robustkernels export" in written
+    assert b'["a", "b", "c", "d"]' in written
+    check_replaceable(tmp_path / "model.onnx", ONNX_KIND)
     assert isinstance(model[1], nn.DataParallel)
 
 

@@ -8,17 +8,17 @@ from robustkernels._utils.files import replacing
 from robustkernels.data import load_npz, save_npz
 
 
-def write(path, content=b"ours 2"):
+def write(path, content=b"(ours) 2"):
     with replacing(path, "ours") as file:
         file.write(content)
 
 
 def test_a_link_stays_and_its_file_keeps_its_permissions(tmp_path):
-    write(real := tmp_path / ("long" * 60), b"ours 1")
+    write(real := tmp_path / ("long" * 60), b"(ours) 1")
     real.chmod(0o640)
     (link := tmp_path / "link").symlink_to(real)
     write(link)
-    assert link.is_symlink() and real.read_bytes() == b"ours 2"
+    assert link.is_symlink() and real.read_bytes() == b"(ours) 2"
     assert stat.S_IMODE(real.stat().st_mode) == 0o640
 
 
@@ -32,7 +32,8 @@ def test_a_pipe_is_written_through(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("content", "mode", "cause"), [(b"notes", 0o600, "is kept"), (b"ours", 0o400, "read-only")]
+    ("content", "mode", "cause"),
+    [(b"notes on ours", 0o600, "is kept"), (b"(ours)", 0o400, "read-only")],
 )
 def test_a_foreign_or_protected_file_is_kept(content, mode, cause, tmp_path):
     (path := tmp_path / "file").write_bytes(content)
