@@ -43,18 +43,20 @@ class Ranks:
 
     def each(self, action: Callable[[], T]) -> list[T]:
         """Every rank's result of `action`. If it raises on any rank, all raise."""
-        if self.count == 1:
-            return [action()]
-        try:
+        with self.failing_together():
             result = action()
+        return self.gather(result)
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """If the block, which must need no other rank, raises on any rank, all raise."""
+        try:
+            yield
         except Exception as error:
-            self.gather((None, _portable(error)))
+            self.gather(_portable(error) if self.count > 1 else None)
             raise
-        outcomes = self.gather((result, cast(Exception | None, None)))
-        for _, failure in outcomes:
-            if failure is not None:
-                raise failure
-        return [value for value, _ in outcomes]
+        for failure in filter(None, self.gather(None)):
+            raise failure
 
     def on_first(self, action: Callable[[], T]) -> T:
         """Runs `action` on rank 0 alone. Every rank gets its result, or raises its error."""

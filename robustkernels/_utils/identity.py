@@ -206,7 +206,7 @@ class _Describer:
         return [self.describe(type(layer)), self._attributes(layer, names), hooks]
 
 
-_OF_EVERY_MODULE = {*vars(nn.Module()), "_compiled_call_impl"}
+_OF_EVERY_MODULE = {*vars(nn.Module()), "_compiled_call_impl", "class_names", "preprocessing"}
 
 
 def _layers(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:

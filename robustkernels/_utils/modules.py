@@ -1,5 +1,6 @@
 """Wrappers, modes and devices of torch modules."""
 
+import copy
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -28,6 +29,13 @@ def unwrap_model(model: Wrapped) -> Wrapped:
         else:
             break
     return cast(Wrapped, inner)
+
+
+def copy_model(model: nn.Module) -> nn.Module:
+    """A deep copy, also where a layer holds a computed tensor, as under weight normalisation."""
+    held = (value for module in model.modules() for value in vars(module).values())
+    computed = (value for value in held if isinstance(value, Tensor) and not value.is_leaf)
+    return copy.deepcopy(model, {id(tensor): tensor.detach().clone() for tensor in computed})
 
 
 def device_of(model: nn.Module) -> torch.device:

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from robustkernels._utils.files import replacing
-from robustkernels._utils.identity import check_same
+from robustkernels._utils.identity import check_same, digest
 from robustkernels._utils.seeds import seeded
 from robustkernels.attacks import fgsm
 from robustkernels.data import ImageSet, Splits
@@ -73,6 +73,10 @@ class Lab:
         images, train = self.budget.train_images, self.data.train
         return train if images is None or images >= len(train) else train.split(images)[1]
 
+    @cached_property
+    def digest(self) -> str:
+        return digest(*self.data.train[:], *self.data.test[:])
+
     def test(self, images: int | None) -> ImageSet:
         return ImageSet(*self.data.test[:images]).to(self.device)
 
@@ -102,9 +106,13 @@ class Trial:
         self.settings = self.recipe.given() | sizes
         if holds_run(self.folder):
             saved = read_json(self.folder / "settings.json")
-            saved_sizes = {name: saved.pop(name, None) for name in sizes}
-            before, now = Recipe(**saved).identity() | saved_sizes, self.recipe.identity() | sizes
-            check_same(before, now, f"name another folder for these results: {self.folder}")
+            # Version 1 kept no digest of the data.
+            before = {"data": lab.digest} | {
+                n: saved.pop(n) for n in (*sizes, "data") if n in saved
+            }
+            now = self.recipe.identity() | sizes | {"data": lab.digest}
+            where = f"name another folder for these results: {self.folder}"
+            check_same(Recipe(**saved).identity() | before, now, where)
 
     @cached_property
     def model(self) -> nn.Module:
@@ -170,7 +178,7 @@ class Trial:
 
     def _train(self) -> list[dict[str, Any]]:
         lab, train = self.lab, self.lab.train
-        write_json(self.folder / "settings.json", self.settings)
+        write_json(self.folder / "settings.json", self.settings | {"data": lab.digest})
         teacher = self.teacher.model if self.teacher else None
         classes = int(lab.data.train.labels.max()) + 1
         with seeded(self.seed, torch.device("cpu")):
@@ -201,8 +209,8 @@ class Trial:
         return self.folder / "epochs" / f"{epoch.epoch}.json"
 
     def _path(self, kind: str, settings: dict[str, Any], suffix: str = "") -> Path:
-        digest = hashlib.blake2b(json.dumps(settings, sort_keys=True).encode(), digest_size=6)
-        return self.folder / "measured" / f"{kind}-{digest.hexdigest()}{suffix}"
+        hashed = hashlib.blake2b(json.dumps(settings, sort_keys=True).encode(), digest_size=6)
+        return self.folder / "measured" / f"{kind}-{hashed.hexdigest()}{suffix}"
 
     def _stored(self, kind: str, settings: dict[str, Any], measure: Callable[[], Any]) -> Any:
         path = self._path(kind, settings, ".json")

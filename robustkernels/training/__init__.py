@@ -7,7 +7,7 @@ from robustkernels.training.adversaries.scatter import Scatter
 from robustkernels.training.averaging import WeightAverage
 from robustkernels.training.loop.fit import fit
 from robustkernels.training.loop.state import Epoch
-from robustkernels.training.loop.training_loop import CatastrophicOverfitting
+from robustkernels.training.loop.training_loop import CatastrophicOverfitting, UselessModel
 from robustkernels.training.methods.classification import (
     ADP,
     ADT,
@@ -49,6 +49,7 @@ __all__ = [
     "Recipe",
     "Scatter",
     "Standard",
+    "UselessModel",
     "WeightAverage",
     "accuracy",
     "fit",

@@ -26,6 +26,18 @@ def autocast_type(precision: Any, device: torch.device) -> torch.dtype | None:
     return None if precision == torch.float32 else precision
 
 
+def loss_scaler(
+    optimizer: Optimizer, device: torch.device, half: torch.dtype | None
+) -> torch.amp.GradScaler:
+    """Zeroes fused SGD's momentum, which a skipped first step would leave uninitialised."""
+    is_fused_sgd = isinstance(optimizer, torch.optim.SGD) and half == torch.float16
+    for group in optimizer.param_groups if is_fused_sgd else ():
+        for weight in group["params"] if group.get("fused") and group["momentum"] else ():
+            if weight.requires_grad and optimizer.state[weight].get("momentum_buffer") is None:
+                optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+    return torch.amp.GradScaler(device.type, enabled=half == torch.float16)
+
+
 def reuse_freed_memory() -> None:
     """Saves a CPU run the page faults of getting its activations from the system again each pass.
 
@@ -34,11 +46,7 @@ def reuse_freed_memory() -> None:
     torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
 
 
-def accelerated(
-    method: Method, device: torch.device, half: torch.dtype | None, compile: bool, replay: bool
-) -> Method:
-    if replay and device.type != "cuda":
-        raise ValueError(f"fit: replay needs a CUDA device, but the model is on {device}")
+def accelerated(method: Method, half: torch.dtype | None, compile: bool, replay: bool) -> Method:
     if isinstance(method.attack, Adversary):
         own = method.attack.options
         options = replace(own, precision=own.precision or half, replay=own.replay or replay)
@@ -63,7 +71,7 @@ def in_channels_last(model: nn.Module, optimizer: Optimizer, x: Tensor) -> Itera
     try:
         try:
             with in_mode(model, training=False), torch.no_grad():
-                model(x)
+                model(x.clone())
         except RuntimeError:  # `.view` refuses channels-last. Any other fault will raise again.
             lay_out(torch.contiguous_format)
         yield

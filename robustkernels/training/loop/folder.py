@@ -1,9 +1,9 @@
 """A run's files: its last and its best checkpoint, and its metrics."""
 
-import copy
 import json
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,13 +13,41 @@ from torch import Tensor
 from robustkernels._utils.distributed import Ranks
 from robustkernels._utils.files import Location, replacing
 from robustkernels._utils.identity import check_same
+from robustkernels._utils.modules import copy_model
 from robustkernels.models import load_checkpoint, save_checkpoint
 from robustkernels.training.loop.packing import pack, unpack
 from robustkernels.training.loop.run_identity import RunIdentity
 from robustkernels.training.loop.state import State
 
 LAST, BEST, METRICS = "last.safetensors", "best.safetensors", "metrics.jsonl"
+RUN_FILES = (LAST, BEST, METRICS)
+_LOCK = ".lock"
 _VERSION = 2
+
+
+def check_free(folder: Path, resume: bool) -> bool:
+    """Raises if a run would replace a file that is not its own. Returns whether it goes on."""
+    found = [name for name in RUN_FILES if os.path.lexists(folder / name)]
+    if found and LAST not in found:
+        raise FileExistsError(f"fit: a run would replace {folder / found[0]}; name another folder")
+    if found and not resume:
+        raise FileExistsError(
+            f"fit: {folder} holds a run already; resume that one, or name another folder"
+        )
+    return bool(found)
+
+
+@contextmanager
+def removed_if_refused(paths: Sequence[Path], has_begun: Callable[[], bool]) -> Iterator[None]:
+    """After an error before a run has begun, removes those files and folders that are new."""
+    new = {p for path in paths for p in (path, *path.parents) if not os.path.lexists(p)}
+    try:
+        yield
+    except Exception:
+        for path in [] if has_begun() else sorted(new, reverse=True):
+            with suppress(OSError):
+                path.rmdir() if path.is_dir() else path.unlink()
+        raise
 
 
 class RunFolder:
@@ -27,45 +55,51 @@ class RunFolder:
 
     def __init__(self, path: Location, identity: RunIdentity, ranks: Ranks) -> None:
         self.path, self._ranks = Path(path).expanduser(), ranks
-        self._identity, self._settings = identity, identity.record()
+        self._identity, self._settings = identity, {} if ranks.rank else identity.record()
 
     @contextmanager
-    def opened(self, state: State, resume: bool) -> Iterator[None]:
+    def opened(self, state: State, resume: bool, has_begun: Callable[[], bool]) -> Iterator[None]:
         """Locks the folder, and with ``resume`` brings ``state`` to its last checkpoint."""
+        is_first = self._ranks.rank == 0
+        paths = [self.path / name for name in (_LOCK, *RUN_FILES)] if is_first else []
         with ExitStack() as stack:
-            saved = self._ranks.on_first(lambda: self._claim(stack, state, resume))
-            if saved:
+            stack.enter_context(removed_if_refused(paths[:1], has_begun))
+            self._ranks.on_first(lambda: self._lock(stack))
+            # Only under the lock, or another process's files would count as new.
+            stack.enter_context(removed_if_refused(paths[1:], has_begun))
+            if saved := self._ranks.on_first(lambda: self._claim(state, resume)):
                 state.load_state_dict(*saved)
-            self.save(state)
+                self._ranks.on_first(lambda: self._write_metrics(state))
+            else:
+                self.save(state)
             yield
 
     def save(self, state: State, *, as_best: bool = False) -> None:
         self._ranks.on_first(lambda: self._write(state, as_best))
 
-    def _claim(
-        self, stack: ExitStack, state: State, resume: bool
-    ) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
+    def _lock(self, stack: ExitStack) -> None:
         from filelock import FileLock, Timeout
 
+        lock = self.path / _LOCK
+        if lock.is_symlink() or (lock.exists() and lock.stat().st_size):  # Locking empties it.
+            raise FileExistsError(f"fit: {lock} is not a run's lock; name another folder")
         self.path.mkdir(parents=True, exist_ok=True)
         try:  # The system frees the lock if the process is killed.
-            stack.enter_context(FileLock(self.path / ".lock", timeout=0))
+            stack.enter_context(FileLock(lock, timeout=0))
         except Timeout:
             raise FileExistsError(f"fit: another process is training in {self.path}") from None
-        found = [name for name in (LAST, BEST, METRICS) if (self.path / name).exists()]
-        if found and not resume:
-            raise FileExistsError(
-                f"fit: {self.path} holds a run already; resume that one, or name another folder"
-            )
-        for name in (LAST, BEST, METRICS):
+
+    def _claim(self, state: State, resume: bool) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
+        saved = self._read(state) if check_free(self.path, resume) else None
+        for name in RUN_FILES:
             for draft in self.path.glob(f".{name}.*.part"):  # Left by a kill during a write.
                 draft.unlink()
-        return self._read(state) if found else None
+        return saved
 
     def _read(self, state: State) -> tuple[dict[str, Tensor], dict[str, Any]]:
         path = self.path / LAST
         # A copy takes the weights, so that a refused checkpoint leaves the caller's model alone.
-        model, metadata, extra = load_checkpoint(path, copy.deepcopy(state.final_model))
+        model, metadata, extra = load_checkpoint(path, copy_model(state.final_model))
         record = metadata.get("training", {})
         if record.get("version") not in (1, _VERSION) or "state" not in record:
             raise ValueError(f"fit: {path} holds no training state of version 1 or {_VERSION}")
@@ -87,5 +121,11 @@ class RunFolder:
         save_checkpoint(
             state.final_model, self.path / LAST, metadata={"training": about}, extra=extra
         )
-        with replacing(self.path / METRICS) as file:
-            file.writelines(f"{json.dumps(asdict(epoch))}\n".encode() for epoch in state.history)
+        self._write_metrics(state)
+
+    def _write_metrics(self, state: State) -> None:
+        lines = "".join(f"{json.dumps(asdict(epoch))}\n" for epoch in state.history).encode()
+        path = self.path / METRICS
+        if not path.exists() or path.read_bytes() != lines:
+            with replacing(path) as file:
+                file.write(lines)

@@ -25,7 +25,6 @@ class Loader:
         self.source = source
         self._batch_size, self._ranks, self._seed, self._workers = batch_size, ranks, seed, workers
         self._length = self._count_batches()
-        ranks.check_same(self._length, "fit: every rank must have the same number of batches")
         if not self._length:
             raise ValueError("fit: data is empty, or has fewer images than there are ranks")
 

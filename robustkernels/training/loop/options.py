@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from robustkernels._utils.checks import check_choice, check_counts
 from robustkernels._utils.files import Location
@@ -18,6 +18,9 @@ from robustkernels.training.loop.state import Epoch
 from robustkernels.training.loop.validation import Validation
 from robustkernels.training.methods.classification import Standard
 from robustkernels.training.methods.method import Method
+
+_MOST = dict(epochs=10**6, batch_size=10**9, workers=256)
+_NO_PLATEAU = "a scheduler steps after every batch, with no score: step this one in on_epoch"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,6 +88,9 @@ class FitOptions:
     def __post_init__(self) -> None:
         check_counts("fit", 1, epochs=self.epochs, batch_size=self.batch_size)
         check_counts("fit", 0, workers=self.workers)
+        for name, most in _MOST.items():
+            if getattr(self, name) > most:
+                raise ValueError(f"fit: {name} is at most {most:,}, not {getattr(self, name):,}")
         check_choice("fit", "keep", self.keep, ("best", "last"))
         if not isinstance(self.method, Method):
             raise TypeError(f"fit: method must be a Method instance, not {self.method!r}")
@@ -95,6 +101,8 @@ class FitOptions:
                 self.eps_ramp and not has_adversary,
                 "eps_ramp needs a method with an attack like PGD",
             ),
+            (not 0 <= self.ema < 1, f"ema must be from 0 to below 1, not {self.ema}"),
+            (isinstance(self.scheduler, ReduceLROnPlateau), _NO_PLATEAU),
             (not self.checkpoint_seconds >= 0, "checkpoint_seconds must not be negative"),
             (self.resume and self.out is None, "resume needs out, the folder of the run"),
             (self.scheduler and self.schedule is not None, "pass schedule or scheduler, not both"),

@@ -2,32 +2,25 @@
 
 import ast
 import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from typing import Any
 
-from torch import nn
-from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from robustkernels._utils.identity import check_same, identity_of
-from robustkernels.data import DataSource, ImageSet
-from robustkernels.training.loop.loader import Loader
+from robustkernels.data import ImageSet
 from robustkernels.training.loop.options import FitOptions
+from robustkernels.training.loop.setup import Setup
 
 # What a scheduler changes as it goes, and what only chooses an optimizer's kernels.
 _PROGRESS = {"optimizer", "last_epoch", "T_cur", "T_i", "_step_count", "_last_lr", "_is_initial"}
 _NO_SETTINGS = {"params", "param_names", "lr", "initial_lr", "fused", "foreach", "capturable"}
 
 
-@dataclass
 class RunIdentity:
-    options: FitOptions
-    model: nn.Module
-    optimizer: Optimizer
-    schedule: str | Sequence[float] | None
-    loader: Loader
-    held_out: DataSource | None
+    def __init__(self, setup: Setup) -> None:
+        self.options, self.model, self.optimizer = setup.options, setup.network, setup.optimizer
+        self.schedule, self.loader, self.held_out = setup.schedule, setup.loader, setup.held_out
 
     def record(self) -> dict[str, Any]:
         """As JSON. A model's first weights do not count, as a checkpoint replaces them."""
@@ -52,12 +45,11 @@ class RunIdentity:
         wanted |= dict(
             optimizer=type(self.optimizer).__name__,
             lr=self._rates(),
-            schedule=self.schedule or (options.scheduler and type(options.scheduler).__name__),
+            schedule=self.schedule or type(options.scheduler).__name__.replace("NoneType", "None"),
             weight_decay=[group.get("weight_decay") for group in groups],
             data=self._data_in_version_1(),
             validated=self.held_out is not None,
         )
-        wanted["schedule"] = wanted["schedule"] or "None"
         for name, value in (("method", options.method), ("augment", options.augment)):
             wanted[name] = saved[name] if _is_described(value, saved[name]) else repr(value)
         check_same(saved, identity_of(wanted), describe)

@@ -70,6 +70,7 @@ class State:
     history: list[Epoch] = field(default_factory=list)
     totals: EpochTotals = field(default_factory=EpochTotals)
     best_weights: dict[str, Tensor] | None = None
+    best_score: tuple[float, ...] = ()
 
     @property
     def final_model(self) -> nn.Module:
@@ -82,7 +83,8 @@ class State:
         checks = [tensor.isfinite().all() for tensor in (*self.model.parameters(), *buffers)]
         return bool(torch.stack(checks).all())
 
-    def keep_as_best(self) -> None:
+    def keep_as_best(self, score: tuple[float, ...]) -> None:
+        self.best_score = score
         weights = self.final_model.state_dict().items()
         self.best_weights = {name: tensor.to("cpu", copy=True) for name, tensor in weights}
 
@@ -98,12 +100,14 @@ class State:
             "averaged_updates": self.average and self.average.updates,
             "method": self.method.state_dict(),
             "best": self.best_weights,
+            "best_score": self.best_score,
         }
 
     def load_state_dict(self, weights: dict[str, Tensor], saved: dict[str, Any]) -> None:
         self.final_model.load_state_dict(weights)
         self.history = [Epoch(**epoch) for epoch in saved["history"]]
         self.totals, self.best_weights = EpochTotals(**saved["tally"]), saved["best"]
+        self.best_score = saved.get("best_score") or _best_score_in_version_1(self.history)
         self.optimizer.load_state_dict(saved["optimizer"])
         match_layouts(self.optimizer)
         if self.scheduler:
@@ -115,3 +119,11 @@ class State:
         if self.average:
             self.model.load_state_dict(saved["unaveraged"])
             self.average.updates = saved["averaged_updates"]
+
+
+def _best_score_in_version_1(history: list[Epoch]) -> tuple[float, ...]:
+    """It kept no grade. An epoch that loses nothing to an attack gave a constant answer."""
+    for epoch in (epoch for epoch in reversed(history) if epoch.best):
+        robust, clean = epoch.robust_accuracy, epoch.validation_accuracy or 0
+        return 0 if robust == clean < 1 else 2, robust or 0, clean
+    return ()

@@ -4,49 +4,54 @@ import math
 import time
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from robustkernels._utils.distributed import Ranks
-from robustkernels._utils.modules import device_of, in_mode
+from robustkernels._utils.modules import in_mode
 from robustkernels._utils.seeds import seed_for, seeded
+from robustkernels.data.conversion import Batch
 from robustkernels.training.adversaries.adversary import Adversary
-from robustkernels.training.loop.acceleration import accelerated, autocast_type
+from robustkernels.training.loop.acceleration import accelerated
 from robustkernels.training.loop.folder import LAST, RunFolder
-from robustkernels.training.loop.loader import Loader
-from robustkernels.training.loop.options import FitOptions
 from robustkernels.training.loop.parallel import broadcast_buffers
+from robustkernels.training.loop.setup import Setup, check_labels
 from robustkernels.training.loop.state import Epoch, EpochTotals, State
-from robustkernels.training.loop.validation import Scores, Validator
+from robustkernels.training.loop.undo import Undo
+from robustkernels.training.loop.usefulness import measure_skill
+from robustkernels.training.loop.validation import Scores
 from robustkernels.training.methods.method import Method
 
 # Reading the loss makes the host wait for an accelerator, so there it is read less often.
 _BATCHES_PER_READ = 32
+_IMAGES_TO_JUDGE = 256
+_LEAST_ROBUST = 0.05  # Or half of chance, if that is less.
 
 
 class CatastrophicOverfitting(UserWarning):
     """The model resists one gradient step, and no longer several."""
 
 
-@dataclass
-class TrainingLoop:
-    model: nn.Module  # `state.model`, in any wrappers.
-    options: FitOptions
-    state: State
-    loader: Loader
-    validator: Validator | None
-    folder: RunFolder | None
-    ranks: Ranks
+class UselessModel(UserWarning):
+    """A run has ended with a model that is no better than a guess, or is not robust at all."""
 
-    def __post_init__(self) -> None:
-        options, self.device = self.options, device_of(self.model)
-        self.half = autocast_type(options.precision, self.device)
+
+class TrainingLoop:
+    def __init__(
+        self, model: nn.Module, setup: Setup, state: State, folder: RunFolder | None, undo: Undo
+    ) -> None:
+        self.model = model  # `state.model`, in any wrappers.
+        self.state, self.folder, self.undo, self.classes = state, folder, undo, setup.classes
+        self.options, self.loader, self.validator = setup.options, setup.loader, setup.validator
+        self.ranks, self.device, self.half = setup.ranks, setup.device, setup.half
         self.method = accelerated(
-            options.method, self.device, self.half, options.compile, options.replay
+            state.method, self.half, self.options.compile, self.options.replay
         )
+        self._looks_at_epochs = any(
+            self.ranks.gather(bool(self.validator or self.options.on_epoch))
+        )
+        self._recent: list[Batch] = []  # To judge a run that has no validation data.
 
     def run(self) -> None:
         from tqdm.auto import tqdm
@@ -59,6 +64,9 @@ class TrainingLoop:
                 self._train_epoch(bar)
                 self._close_epoch()
                 bar.set_postfix_str(self._status(self.state.history[-1].loss, closed=True))
+        best = self.state.best_weights if self.options.keep == "best" else None
+        self.state.model.load_state_dict(best or self.state.final_model.state_dict())
+        self._warn_if_useless([e for e in self.state.history if e.best or not best][-1])
 
     @property
     def _epoch(self) -> int:
@@ -78,7 +86,7 @@ class TrainingLoop:
         totals, batches = self.state.totals, self.loader.epoch(self._epoch)
         per_read = 1 if self.device.type == "cpu" else _BATCHES_PER_READ
         losses, images = [], 0
-        for index in range(len(self.loader)):
+        for index in range(len(self.loader) if totals.batches < len(self.loader) else 0):
             started = time.perf_counter()
             with seeded(
                 seed_for(self.options.seed, self.ranks.rank, self._epoch, index), self.device
@@ -86,21 +94,35 @@ class TrainingLoop:
                 x, y = self._next(batches)
                 if index < totals.batches:  # Trained on before the run was resumed.
                     continue
+                if y.is_cpu:
+                    check_labels(y, self.classes)
                 x, y = x.to(self.device, non_blocking=True), y.to(self.device, non_blocking=True)
                 x = self.options.augment(x) if self.options.augment else x
                 totals.data_seconds += time.perf_counter() - started
                 losses += [self._step(x, y)]
+            self._remember(x, y)
             totals.batches, images = totals.batches + 1, images + len(y)
             is_due = False
-            if len(losses) == per_read or totals.batches == len(self.loader):
+            if (
+                len(losses) == per_read
+                or not self.undo.has_begun
+                or totals.batches == len(self.loader)
+            ):
                 is_due = self._read(losses, images)
-                losses, images = [], 0
+                losses, images, self.undo.has_begun = [], 0, True
                 bar.set_postfix_str(self._status(totals.loss / totals.batches), refresh=False)
             totals.seconds += time.perf_counter() - started
             bar.update()
-            if is_due:
+            # Validation and callbacks may fail, and must not cost the epoch.
+            is_last = totals.batches == len(self.loader)
+            if is_due or (is_last and self._looks_at_epochs):
                 self._check_weights()
                 self._save()
+
+    def _remember(self, x: Tensor, y: Tensor) -> None:
+        left = self.options.epochs * len(self.loader) - self._done
+        if not self.validator and (left - 1) * len(y) < _IMAGES_TO_JUDGE:
+            self._recent.append((x.detach().clone(), y.clone()))
 
     def _next(self, batches: Iterator[Sequence[Tensor]]) -> Sequence[Tensor]:
         batch = next(batches, None)
@@ -153,7 +175,8 @@ class TrainingLoop:
             raise self._diverged("the weights are not finite")
 
     def _diverged(self, symptom: str) -> FloatingPointError:
-        kept = f". The last good checkpoint is {self.folder.path / LAST}" if self.folder else ""
+        folder = self.folder if self.undo.has_begun else None
+        kept = f". The last good checkpoint is {folder.path / LAST}" if folder else ""
         return FloatingPointError(
             f"fit: {symptom} by batch {self.state.totals.batches} of epoch {self._epoch}; "
             f"check the data for NaN, or lower the learning rate{kept}"
@@ -161,7 +184,9 @@ class TrainingLoop:
 
     def _close_epoch(self) -> None:
         self._check_weights()
+        self.undo.has_begun = True
         state, totals, attack = self.state, self.state.totals, self.method.attack
+        self.undo.keep_weights()
         scores = self.validator(state.final_model) if self.validator else Scores()
         fraction = self._fraction_of_eps(self._done)
         record = Epoch(
@@ -177,16 +202,16 @@ class TrainingLoop:
             one_step_accuracy=scores.one_step,
             # Any model shows that gap in a wider ball than it has trained in.
             catastrophic_overfitting=fraction == 1 and self._has_overfitted(scores),
-            best=self._is_best(scores),
+            best=scores.clean is not None and scores.merit >= state.best_score,
         )
-        if self.options.on_epoch:
-            with in_mode(state.final_model, training=False):
+        with self.ranks.failing_together(), in_mode(state.final_model, training=False):
+            if self.options.on_epoch:
                 self.options.on_epoch(record, state.final_model)
         is_news = not (state.history and state.history[-1].catastrophic_overfitting)
         state.history.append(record)
         state.totals = EpochTotals()
         if record.best:
-            state.keep_as_best()
+            state.keep_as_best(scores.merit)
         self._save(as_best=record.best)
         if record.catastrophic_overfitting and is_news:
             warnings.warn(
@@ -203,11 +228,23 @@ class TrainingLoop:
         is_one_step = getattr(self.method.attack, "steps", 1) == 1
         return scores.shows_overfitting and (is_one_step or (scores.robust or 0) < peak / 2)
 
-    def _is_best(self, scores: Scores) -> bool:
-        """By robust accuracy if there is an attack, and then by clean. A tie goes to the later."""
-        earlier = ((e.robust_accuracy or 0, e.validation_accuracy or 0) for e in self.state.history)
-        present = scores.robust or 0, scores.clean or 0
-        return scores.clean is not None and all(present >= other for other in earlier)
+    def _warn_if_useless(self, kept: Epoch) -> None:
+        batches = self.validator.batches() if self.validator else self._recent
+        with torch.autocast(self.device.type, self.half, enabled=self.half is not None):
+            skill = measure_skill(self.state.model, batches, self.ranks)
+        robust = 1.0 if kept.robust_accuracy is None else kept.robust_accuracy
+        if skill.may_be_chance:
+            fault = (
+                f"is about as good as a constant answer: it gets {skill.balanced_accuracy:.0%} of "
+                f"a class right on average, where chance gets {skill.chance:.0%}"
+            )
+        elif robust < min(_LEAST_ROBUST, skill.chance / 2):
+            fault = f"is not robust: {robust:.1%} of the validation images withstand its attack"
+        else:
+            return
+        ramp = ", a smaller eps or eps_ramp=0.3" if self.method.attack else ""
+        advice = f"Try more epochs{ramp}, or another learning rate"
+        warnings.warn(f"fit: the trained model {fault}. {advice}", UselessModel, stacklevel=5)
 
     def _save(self, as_best: bool = False) -> None:
         if self.folder:

@@ -1,5 +1,6 @@
 """Holds data out, and scores the model on it after each epoch."""
 
+from collections.abc import Iterator
 from functools import partial
 from itertools import islice
 from typing import Any, Literal, NamedTuple
@@ -12,14 +13,15 @@ from robustkernels._utils.modules import device_of
 from robustkernels._utils.seeds import seed_for, seeded
 from robustkernels.attacks import fgsm, pgd
 from robustkernels.data import Data, DataSource, ImageSet
+from robustkernels.data.conversion import Batch
 from robustkernels.training.adversaries.adversary import Adversary, Attack
+from robustkernels.training.loop.usefulness import Skill, measure_skill
 from robustkernels.training.metrics import count_right
 
 Validation = Data | int | Literal["auto"] | None
 
 _LEAST_TO_SPLIT, _MOST_HELD_OUT = 500, 1000
 _PGD_STEPS = 20
-_BATCH_SIZE = 250
 _OVERFITTING_GAP = 0.3
 
 
@@ -36,7 +38,9 @@ def hold_out(
             f"fit: validation must be data, a number of images, 'auto' or None, not {validation!r}"
         )
     if not isinstance(validation, int):
-        return source, None if validation is None else DataSource(validation).to(device)
+        return source, None if validation is None else DataSource(validation, source.dtype).to(
+            device
+        )
     if not validation:
         return source, None
     if not source.is_indexed:
@@ -56,6 +60,12 @@ class Scores(NamedTuple):
     clean: float | None = None
     robust: float | None = None
     one_step: float | None = None
+    skill: Skill = Skill()
+
+    @property
+    def merit(self) -> tuple[float, ...]:
+        """What epochs are compared by. No attack can fool a constant answer, so that ranks last."""
+        return self.skill.grade, self.robust or 0, self.clean or 0
 
     @property
     def shows_overfitting(self) -> bool:
@@ -68,10 +78,14 @@ class Scores(NamedTuple):
 class Validator:
     """PGD and FGSM in the whole ball of the training ``attack``; if that is unknown, the attack."""
 
-    def __init__(self, data: DataSource, attack: Attack | None, ranks: Ranks, seed: int) -> None:
-        if data.length == 0:
+    def __init__(
+        self, data: DataSource, attack: Attack | None, batch_size: int, ranks: Ranks, seed: int
+    ) -> None:
+        if not data.is_repeatable:
+            raise ValueError("fit: the validation data can be read only once; pass a list")
+        if next(data.batches(1), None) is None:
             raise ValueError("fit: the validation data is empty")
-        self._data, self._ranks, self._seed = data, ranks, seed
+        self._data, self._batch_size, self._ranks, self._seed = data, batch_size, ranks, seed
         self._attacks: list[Attack] = [] if attack is None else [attack]
         if isinstance(attack, Adversary):
             ball: Any = dict(
@@ -81,13 +95,17 @@ class Validator:
             self._attacks = [several, partial(fgsm, **ball)]
 
     def __call__(self, model: nn.Module) -> Scores:
-        device, ranks = device_of(model), self._ranks
         # The same noise in every epoch, so that scores differ only by the weights.
-        with seeded(seed_for(self._seed, "validation"), device):
-            batches = self._data.batches(_BATCH_SIZE)
-            if self._data.is_indexed:
-                batches = islice(batches, ranks.rank, None, ranks.count)
-            seen, *right = ranks.sum(count_right(model, batches, self._attacks))
+        with seeded(seed_for(self._seed, "validation"), device_of(model)):
+            with self._ranks.failing_together():
+                counts = count_right(model, self.batches(), self._attacks)
+            seen, *right = self._ranks.sum(counts)
+            skill = measure_skill(model, self.batches(), self._ranks)
         if not seen:
             raise ValueError("fit: the validation data is empty")
-        return Scores(*(count / seen for count in right))
+        return Scores(*(count / seen for count in right))._replace(skill=skill)
+
+    def batches(self) -> Iterator[Batch]:
+        """This rank's part."""
+        first, step = (self._ranks.rank, self._ranks.count) if self._data.is_indexed else (0, 1)
+        return islice(self._data.batches(self._batch_size), first, None, step)

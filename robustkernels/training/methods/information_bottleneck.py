@@ -1,6 +1,5 @@
 """The training method of Dong and He (2023)."""
 
-import copy
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from robustkernels._utils.checks import check_sizes
-from robustkernels._utils.modules import device_of, unwrap_model
+from robustkernels._utils.modules import copy_model, device_of, unwrap_model
 from robustkernels.models import logits_and_features
 from robustkernels.ops.feature_kl import feature_kl, information_bottleneck_loss
 from robustkernels.training.adversaries.adversary import DEFAULT_EPS
@@ -43,7 +42,7 @@ class InformationBottleneck(Method, name="ib"):
 
     def __post_init__(self) -> None:
         check_sizes("InformationBottleneck", beta=self.beta, temperature=self.temperature)
-        self.teacher = copy.deepcopy(unwrap_model(self.teacher)).eval().requires_grad_(False)
+        self.teacher = copy_model(unwrap_model(self.teacher)).eval().requires_grad_(False)
         self._students = weakref.WeakSet()
 
     def prepare(self, model: nn.Module) -> None:

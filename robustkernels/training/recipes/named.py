@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from robustkernels._utils.settings import keywords_of
+from robustkernels.training.methods.method import METHODS, Method
 from robustkernels.training.recipes.recipe import Recipe, find
 
 Settings = dict[str, Any]
@@ -91,6 +93,10 @@ _RECIPES: dict[str, Callable[[str], Settings]] = {
 RECIPES = tuple(_RECIPES)
 
 
+def _own_to(method: str) -> set[str]:
+    return set(keywords_of(METHODS[method])) - set(keywords_of(Method))
+
+
 def named_recipe(name: str = "default", data: str = "", **changes: Any) -> Recipe:
     """One of ``RECIPES``, to suit a data set.
 
@@ -99,7 +105,11 @@ def named_recipe(name: str = "default", data: str = "", **changes: Any) -> Recip
         data: the name of a data set. Other data gets CIFAR-10's settings.
         changes: any settings of ``Recipe``.
     """
-    recipe = Recipe(**find("recipe", name, _RECIPES)(data) | changes)
+    settings = find("recipe", name, _RECIPES)(data)
+    if changes.get("method") not in (None, settings["method"]):
+        # Such as the bottleneck's beta, which would be a thousandth of that of TRADES.
+        settings = {k: v for k, v in settings.items() if k not in _own_to(settings["method"])}
+    recipe = Recipe(**settings | changes)
     if not recipe.is_adversarial and (unused := sorted({"eps", "eps_ramp"} & set(changes))):
         raise ValueError(
             f"the method {recipe.method} has no attack, so it has no use for {', '.join(unused)}; "

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from robustkernels._utils.checks import check_counts, check_sizes
 from robustkernels._utils.identity import identity_of
 from robustkernels._utils.imports import import_named, is_import_name
 from robustkernels._utils.settings import keywords_of, setting, settings_of
@@ -26,6 +27,7 @@ LOSSES = {"cross-entropy": CrossEntropy, "diversity": Diversity}
 
 _UNLESS_GIVEN = dict(epochs=110, batch_size=128, lr=1e-3, schedule="cosine")
 _ADP_MEMBERS = 3
+_MOST_STEPS = 100_000
 
 
 @dataclass(init=False, kw_only=True)
@@ -66,6 +68,9 @@ class Recipe:
         vars(self).update({f.name: given.pop(f.name) for f in fields(self) if f.name in given})
         self.settings = _UNLESS_GIVEN | given
         find("optimizer", self.optimizer, OPTIMIZERS)
+        check_sizes("recipe", weight_decay=self.weight_decay)
+        if self.teacher_epochs is not None:
+            check_counts("recipe", 1, teacher_epochs=self.teacher_epochs)
         self.make_method(nn.Identity())  # Refuses a bad setting before anything is trained.
 
     def __getattr__(self, name: str) -> Any:
@@ -149,6 +154,9 @@ class Recipe:
         if self.loss and type(loss) is not (wanted := find("loss", self.loss, LOSSES)):
             loss = as_loss(wanted() if isinstance(wanted, type) else wanted, self.loss)
         method.attack = adjusted(adjusted(attack, {"eps": eps})[0], rest)[0]
+        for name, count in self.settings.items():
+            if isinstance(count, int) and count > _MOST_STEPS and hasattr(attack, name):
+                raise ValueError(f"the attack's {name} is at most {_MOST_STEPS:,}, not {count:,}")
         method.loss = adjusted(loss, rest)[0]
         ignored = {
             "least_eps": attack is None and self.least_eps is not None,

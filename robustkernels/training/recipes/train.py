@@ -1,17 +1,19 @@
 """Carries a recipe out."""
 
-import copy
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from robustkernels._utils.distributed import Ranks
 from robustkernels._utils.files import Location
-from robustkernels._utils.modules import unwrap_model
+from robustkernels._utils.modules import copy_model, device_of, unwrap_model
+from robustkernels._utils.seeds import seeded
 from robustkernels.data import Augment, Data
 from robustkernels.training.loop.fit import fit
-from robustkernels.training.loop.folder import LAST
+from robustkernels.training.loop.folder import LAST, check_free
 from robustkernels.training.loop.options import FitOptions
+from robustkernels.training.loop.setup import Setup
 from robustkernels.training.loop.state import Epoch
 from robustkernels.training.methods.classification import Standard
 from robustkernels.training.methods.method import Method
@@ -58,7 +60,14 @@ def fit_recipe(
         return dict(optimizer=optimizer, augment=Augment(**recipe.settings_for(Augment))) | chosen
 
     if recipe.needs_teacher and teacher is None:
-        teacher, folder = copy.deepcopy(unwrap_model(model)), out and Path(out, _TEACHER)
+        teacher, folder = copy_model(unwrap_model(model)), out and Path(out, _TEACHER)
+        # The student's call is checked first, or its refusal would come after the teacher's run.
+        student = keywords(model, recipe.make_method(teacher), "")
+        with seeded(0, device_of(model)):
+            Setup(model, data, FitOptions(**student | {"resume": False}), Ranks())
+        if out is not None:
+            goes_on = bool(options.get("resume")) and holds_run(Path(out, _TEACHER).expanduser())
+            check_free(Path(out).expanduser(), goes_on)
         clean = Standard(loss=recipe.make_method(teacher).loss)
         epochs = recipe.teacher_epochs or options.get("epochs", recipe.epochs)
         fit(teacher, data, **keywords(teacher, clean, _TEACHER, epochs=epochs, out=folder))
