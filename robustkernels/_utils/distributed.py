@@ -55,8 +55,9 @@ class Ranks:
         except Exception as error:
             self.gather(_portable(error) if self.count > 1 else None)
             raise
-        for failure in filter(None, self.gather(None)):
-            raise failure
+        for failure in self.gather(cast(Exception | None, None)):
+            if failure is not None:
+                raise failure
 
     def on_first(self, action: Callable[[], T]) -> T:
         """Runs `action` on rank 0 alone. Every rank gets its result, or raises its error."""

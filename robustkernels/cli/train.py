@@ -1,32 +1,34 @@
 """`robustkernels train`."""
 
 import argparse
-import itertools
+import os
 import shlex
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
 from robustkernels._utils.checks import check_counts
 from robustkernels._utils.distributed import joined_ranks
-from robustkernels._utils.files import replacing
 from robustkernels._utils.identity import check_same
 from robustkernels._utils.seeds import seeded
 from robustkernels._utils.settings import keywords_of
 from robustkernels.cli import inputs, train_settings
+from robustkernels.cli.train_folder import opened_folder, saved_settings
 from robustkernels.cli.train_settings import CommandSettings, Values
 from robustkernels.data import NAMES, DataSource, ImageSet
 from robustkernels.models import load_checkpoint, load_weights
-from robustkernels.training import Diversity, Epoch, Recipe, fit_recipe, named_recipe
+from robustkernels.training import Diversity, Epoch, Recipe, UselessModel, fit_recipe, named_recipe
 from robustkernels.training.loop.folder import BEST, LAST
-from robustkernels.training.recipes.train import holds_run
 
 HELP = "Train a classifier, by default with PGD-AT. Flags override the file, and both the recipe."
 
-_SETTINGS_FILE = "settings.toml"
+_SMALL_BATCH = 1 << 23  # Values. A batch of more has its need of memory checked.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,34 +48,59 @@ def _method_in(words: Sequence[str]) -> object:
         parser.add_argument(flag, nargs="?")
     found, rest = parser.parse_known_args(words)
     files = [Path(word) for word in rest if word.lower().endswith(".toml")]
-    files += [Path(found.resume, _SETTINGS_FILE).expanduser()] if found.resume else []
+    files += filter(None, [found.resume and saved_settings(Path(found.resume).expanduser())])
     named = (train_settings.read_toml(file).get("method") for file in files if file.is_file())
     return found.method or next(filter(None, named), None)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    with joined_ranks(True, "train", may_go_alone=False) as ranks:
-        values = ranks.on_first(lambda: _read_settings(arguments))
-        command, recipe = _split(values)
-        view = argparse.Namespace(**vars(arguments) | asdict(command))
-        if command.download and ranks.count > 1:  # One download, not one for each rank.
-            ranks.on_first(lambda: _read_data(view)[1])
-        device, (data, classes) = inputs.read_device(view), _read_data(view)
-        model = _make_model(recipe, next(data.batches(1))[0][0], classes).to(device)
-        teacher = _read_teacher(command.teacher, recipe) if command.teacher else None
-        out = ranks.on_first(lambda: _open_folder(command, recipe, bool(arguments.resume)))
+    resume = bool(arguments.resume)
+    with ExitStack() as stack:
+        with joined_ranks(True, "train", may_go_alone=False) as ranks:
+            values = ranks.on_first(lambda: _read_settings(arguments))
+            with ranks.failing_together():
+                command, recipe = _split(values)
+                view = argparse.Namespace(**vars(arguments) | asdict(command))
+            if command.download and ranks.count > 1:  # One download, not one for each rank.
+                ranks.on_first(lambda: _read_data(view)[1])
+            with ranks.failing_together():
+                device, (data, classes) = inputs.read_device(view), _read_data(view)
+                image = next(data.batches(1))[0][0]
+                attacking = Recipe(settings=recipe.given(), **_read_threat(command, image.shape))
+                model = _make_model(recipe, image, classes, data.length or 1, device).to(device)
+                teacher = _read_teacher(command.teacher, recipe) if command.teacher else None
+            folder = opened_folder(command, recipe, resume)
+            out = ranks.on_first(lambda: stack.enter_context(folder))
+        if ranks.rank == 0:
+            print(f"Training {recipe.model} with {recipe.method} in {out}", flush=True)
+        options: Values = dict(resume=resume, progress=not arguments.quiet)
+        doubts = stack.enter_context(_doubts())
+        history = fit_recipe(model, data, attacking, teacher=teacher, out=out, **options)
     if ranks.rank == 0:
-        print(f"Training {recipe.model} with {recipe.method} in {out}", flush=True)
-    options: Values = dict(resume=bool(arguments.resume), progress=not arguments.quiet)
-    history = fit_recipe(model, data, recipe, teacher=teacher, out=out, **options)
-    if ranks.rank == 0:
-        print(_summary(history, command, recipe, out))
+        print(*doubts, _summary(history, command, recipe, out), sep="\n")
+
+
+@contextmanager
+def _doubts() -> Iterator[list[str]]:
+    """That a model is useless is a result, so it goes into the summary."""
+    found: list[str] = []
+
+    def show(message: Any, category: Any, *more: Any, **named: Any) -> None:
+        if category is UselessModel:
+            found.append(f"Warning: {str(message).removeprefix('fit: ')}")
+        else:
+            show_others(message, category, *more, **named)
+
+    with warnings.catch_warnings():
+        show_others, warnings.showwarning = warnings.showwarning, show
+        warnings.simplefilter("always", UselessModel)
+        yield found
 
 
 def _read_settings(arguments: argparse.Namespace) -> Values:
-    folder, saved = arguments.resume and arguments.resume.expanduser(), {}
-    if folder and holds_run(folder) and (folder / _SETTINGS_FILE).exists():
-        saved = train_settings.from_file(folder / _SETTINGS_FILE)
+    folder = arguments.resume and arguments.resume.expanduser()
+    path = folder and saved_settings(folder)
+    saved = train_settings.from_file(path) if path else {}
     method = arguments.method or saved.get("method")
     given = train_settings.from_file(arguments.file, method) if arguments.file else {}
     given |= train_settings.from_flags(arguments, method or given.get("method"))
@@ -100,20 +127,41 @@ def _split(values: Values) -> tuple[CommandSettings, Recipe]:
 def _read_data(arguments: argparse.Namespace) -> tuple[DataSource, int]:
     arguments.split = "train" if arguments.data in NAMES else None
     data = inputs.read_data(arguments)
-    if not len(data):
-        raise ValueError(f"{arguments.data} holds no images")
-    classes = int(data.labels.max()) + 1 if isinstance(data, ImageSet) else len(data.classes)
+    classes = len(data.class_names or ())
+    classes = max(classes, int(data.labels.max()) + 1) if isinstance(data, ImageSet) else classes
     if arguments.limit is None or arguments.limit >= len(data):
         return DataSource(data), classes
     # At random, as files are often sorted by class.
     return DataSource(data).split(arguments.limit)[1], classes
 
 
-def _make_model(recipe: Recipe, image: torch.Tensor, classes: int) -> nn.Module:
-    with seeded(inputs.seed(str(recipe.seed)), torch.device("cpu")):
-        model = inputs.own_model(recipe.model)
-        if model is None:
-            return recipe.make_model(image.shape, classes).to(image.dtype)
+def _read_threat(command: CommandSettings, shape: Sequence[int]) -> Values:
+    """Those of bounds, scale and mask that were given."""
+    if command.bounds is not None and len(command.bounds) != 2:
+        raise ValueError(f"bounds are LOW and HIGH, not {' '.join(command.bounds)}")
+    parsed: Values = dict(levels=None)
+    for name, read in dict(bounds=inputs.bound, scale=inputs.values, mask=inputs.values).items():
+        try:
+            parsed[name] = [read(text) for text in getattr(command, name) or ()]
+        except argparse.ArgumentTypeError as error:
+            raise ValueError(f"{name}: {error}") from None
+    threat = inputs.read_threat(argparse.Namespace(**parsed), shape)
+    return {name: value for name, value in threat.items() if parsed[name]}
+
+
+def _make_model(
+    recipe: Recipe, image: torch.Tensor, classes: int, images: int, device: torch.device
+) -> nn.Module:
+    if not 0 <= recipe.seed < 2**64:
+        raise ValueError(f"--seed must be from 0 to 2**64 - 1, got {recipe.seed}")
+    with seeded(recipe.seed, torch.device("cpu")):
+        own = inputs.own_model(recipe.model)
+        model = recipe.make_model(image.shape, classes).to(image.dtype) if own is None else own
+    batch = image.to("meta").expand(max(1, min(recipe.batch_size, images)), *image.shape)
+    if device.type == "cpu" and batch.numel() > _SMALL_BATCH:
+        _check_memory(model, batch)
+    if own is None:
+        return model
     if recipe.variant or recipe.members:
         raise ValueError(f"variant and members are for our models; build them in {recipe.model}")
     if isinstance(recipe.make_method(model).loss, Diversity) and not hasattr(model, "branches"):
@@ -122,37 +170,27 @@ def _make_model(recipe: Recipe, image: torch.Tensor, classes: int) -> nn.Module:
     return model
 
 
+def _check_memory(model: nn.Module, batch: torch.Tensor) -> None:
+    """Counts what the backward pass would keep, on tensors that have shapes and no values."""
+    kept = {id(batch): batch}
+    shapes = {name: tensor.to("meta") for name, tensor in model.state_dict().items()}
+    hooks = torch.autograd.graph.saved_tensors_hooks(
+        lambda t: kept.setdefault(id(t), t), lambda t: t
+    )
+    with suppress(Exception), hooks:  # A model that needs values is counted up to there.
+        torch.func.functional_call(model, shapes, batch.clone().requires_grad_())
+    needed = sum(tensor.nbytes for tensor in kept.values())
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if needed > memory:
+        raise ValueError(
+            f"a batch of shape {list(batch.shape)} needs {needed / 2**30:,.0f} GiB, and this "
+            f"machine has {memory / 2**30:,.0f}; lower --size or --batch-size"
+        )
+
+
 def _read_teacher(path: str, recipe: Recipe) -> nn.Module:
     model = inputs.own_model(recipe.model)
     return load_checkpoint(path).model if model is None else load_weights(model, path)
-
-
-def _open_folder(command: CommandSettings, recipe: Recipe, resume: bool) -> Path:
-    out = Path(command.out).expanduser() if command.out else _new_folder(command, recipe)
-    if not holds_run(out):
-        # The whole recipe, so that the file still gives this run if a named recipe changes.
-        values = {name: value for name, value in asdict(command).items() if value} | recipe.given()
-        for name in ("out", *(() if recipe.is_adversarial else ("eps", "eps_ramp"))):
-            values.pop(name, None)
-        for name in {"data", "data_dir", "teacher"} & set(values):  # To resume from any folder.
-            if name != "data" or values[name] not in NAMES:
-                values[name] = str(Path(values[name]).expanduser().resolve())
-        with replacing(out / _SETTINGS_FILE) as file:
-            file.write(train_settings.as_toml(values))
-    elif not resume:
-        raise FileExistsError(f"{out} holds a run already; pass --resume {out}, or another --out")
-    return out
-
-
-def _new_folder(command: CommandSettings, recipe: Recipe) -> Path:
-    stem, numbers = f"{Path(command.data).stem}-{recipe.method.split(':')[-1]}", itertools.count(1)
-    while True:
-        folder = Path("runs", f"{stem}-{next(numbers)}")
-        try:
-            folder.mkdir(parents=True)
-        except FileExistsError:
-            continue
-        return folder
 
 
 def _summary(history: list[Epoch], command: CommandSettings, recipe: Recipe, out: Path) -> str:
@@ -171,9 +209,10 @@ def _summary(history: list[Epoch], command: CommandSettings, recipe: Recipe, out
         model = [recipe.model, "--weights"] if ":" in recipe.model else []
         data = command.data if command.data in NAMES else "YOUR_TEST_DATA"
         words = [*model, str(checkpoint), "--data", data, "--eps", f"{recipe.eps:.6g}"]
-        words += ["--size", str(command.size)] if command.size else []
-        words += ["--grey"] if command.grey else []
         words += ["--data-dir", command.data_dir] if command.data_dir else []
-        words += ["--norm", recipe.norm] if "norm" in recipe.settings else []
+        given = recipe.settings | asdict(command)
+        for name in ("layout", "norm", "bounds", "scale", "mask", "levels"):
+            values = given[name] if isinstance(given.get(name), list) else [given.get(name)]
+            words += [f"--{name}", *map(str, values)] if given.get(name) else []
         lines.append(f"To test it: robustkernels evaluate {shlex.join(words)}")
     return "\n".join(lines)

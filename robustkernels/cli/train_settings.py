@@ -4,7 +4,7 @@ import argparse
 import difflib
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, is_dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -13,6 +13,7 @@ from robustkernels._utils.imports import is_import_name
 from robustkernels._utils.settings import Setting, keywords_of, setting, settings_of
 from robustkernels.cli import inputs
 from robustkernels.data import Augment
+from robustkernels.data.npz import LAYOUTS
 from robustkernels.training import METHODS, RECIPES, Recipe
 from robustkernels.training.loop.options import FitOptions
 from robustkernels.training.recipes.recipe import ATTACKS, LOSSES, method_class
@@ -35,6 +36,12 @@ class CommandSettings:
         download: fetch a named data set that is not in --data-dir.
         grey: read an image folder as one channel, not RGB.
         size: resize the central square of an image folder's images to this.
+        classes: the folders' order: sorted, numeric, NAME,NAME,... or a file of names.
+        layout: of the x in an .npz: nhwc and nhw are made nchw.
+        bounds: LOW and HIGH of the inputs, by default 0 1. A side is none, a number, an .npy file,
+            or with commas one number for each channel or feature.
+        scale: multiplies eps: one for each channel or feature, or an .npy file.
+        mask: 0 where the attack may change nothing, else 1; given as --scale is.
         limit: use only this many of the training images, drawn at random.
         recipe: sets what is not given; by default PGD-AT, to suit the data.
         teacher: a checkpoint for ib; without it, a teacher is trained first.
@@ -47,6 +54,11 @@ class CommandSettings:
     download: bool = False
     grey: bool = False
     size: int | None = None
+    classes: str | None = None
+    layout: str | None = setting(None, choices=LAYOUTS)
+    bounds: Sequence[str] | None = None
+    scale: Sequence[str] | None = None
+    mask: Sequence[str] | None = None
     limit: int | None = None
     recipe: str = setting("default", choices=RECIPES)
     teacher: str | None = None
@@ -136,6 +148,8 @@ def as_toml(values: Values) -> bytes:
 def _read(where: str, found: Setting, value: Any) -> Any:
     """A flag's text, or a value from a file, as the setting's type."""
     items = value if isinstance(value, list) else [value]
+    if found.item is str:  # Such as bounds, which a file may give as numbers or lists of them.
+        return [",".join(map(str, i)) if isinstance(i, list) else str(i) for i in items]
     is_name = found.single is str and any(str(item).isalpha() for item in items)
     try:
         if found.item and not is_name and not (found.single in (int, float) and len(items) == 1):

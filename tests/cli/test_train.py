@@ -48,7 +48,9 @@ def test_each_method_leaves_a_model_that_can_be_rebuilt(method):
 def test_runs_get_new_folders_and_the_printed_command_evaluates_one(capsys):
     train(SHORT)
     train(f"{SHORT} --seed 1")
-    command = shlex.split(capsys.readouterr().out.split("To test it: robustkernels ")[-1])
+    said = capsys.readouterr().out
+    assert "Warning: the trained model is about as good as a constant" in said
+    command = shlex.split(said.split("To test it: robustkernels ")[-1])
     assert command[1] == "runs/digits-pgd-at-2/best.safetensors"
     assert main([*command, "--limit", "4", "--quiet"]) == 0
     first, second = (model_in(f"runs/digits-pgd-at-{n}").classifier.bias for n in (1, 2))
@@ -110,6 +112,29 @@ def test_a_killed_process_resumes_to_the_same_weights():
     assert_same_weights(model_in("killed"), model_in("whole"))
 
 
+@pytest.mark.parametrize("recipe", rk.training.RECIPES)
+def test_every_recipe_resumes(recipe, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    steps = "--steps 1" if rk.training.named_recipe(recipe).attack or recipe == "adt" else ""
+    words = f"{SHORT} --limit 20 --recipe {recipe} --model resnet8 {steps} --resume run"
+    with monkeypatch.context() as patch:
+        patch.setattr("robustkernels.training.loop.validation.Validator.__call__", interrupt)
+        assert main(["train", *words.split()]) == 130
+    train("--resume run --quiet")
+    assert json.loads(Path("run/metrics.jsonl").read_text())["images"] == 4
+
+
+def test_a_settings_file_of_the_users_is_kept():
+    Path("run").mkdir()
+    Path("run/settings.toml").write_text(text := "# Mine\nmethod = 'standard'\nlr = 1\n")
+    train(f"run/settings.toml {SHORT} --lr 0.01 --out run")
+    train("--resume run --quiet")
+    assert Path("run/settings.toml").read_text() == text
+    assert train_settings.from_file(Path("run/settings.used.toml"))["lr"] == 0.01
+
+
 def error_of(words, capsys):
     with pytest.raises(SystemExit) as stop:
         sys.exit(main(["train", *words.split()]))
@@ -138,6 +163,16 @@ def test_an_old_run_is_kept_and_a_failed_start_blocks_nothing(capsys):
         ("--data digits --model lenet", "", "no model is named 'lenet'"),
         ("--data digits --schedule cosine 0.5", "", "one name or a list of numbers"),
         ("--data digits --method ib --teacher absent", "", "absent is not a file"),
+        ("--data digits --eps 8", "", "did you mean 8/255"),
+        ("--data digits --shift 9 --out a/b --quiet", "", "shift of 9"),
+        ("--data digits --epochs 10000000", "", "epochs is at most"),
+        ("--data digits --steps 10000000", "", "steps is at most"),
+        ("--data digits --seed -1", "", "--seed must be from 0"),
+        ("--data digits --bounds 1", "", "LOW and HIGH"),
+        ("--data digits --scale 1 2 3", "", "--scale has 3 values"),
+        ("--data digits --method standard --mask 1", "", "no use for mask"),
+        ("--data digits --method absent:Method", "", "cannot import absent"),
+        ("--data digits --method torch:Tensor", "", "not a subclass of"),
         ("", "epocs = 3", "no setting 'epocs'; did you mean 'epochs'?"),
         ("", "eps = 8/255", 'eps = "8/255"'),
         ("", "epochs = 1.5", "epochs: '1.5' is not a whole number"),
@@ -149,6 +184,17 @@ def test_an_old_run_is_kept_and_a_failed_start_blocks_nothing(capsys):
 def test_bad_input_gets_one_line(words, toml, cause, capsys):
     Path("run.toml").write_text(toml)
     assert cause in error_of(f"run.toml {words}", capsys)
+    assert os.listdir() == ["run.toml"]
+
+
+def test_a_batch_that_no_machine_could_hold_is_refused(capsys):
+    from PIL import Image
+
+    for number in range(128):
+        Path("images", str(number % 2)).mkdir(parents=True, exist_ok=True)
+        Image.new("L", (1, 1)).save(f"images/{number % 2}/{number}.png")
+    assert "lower --size or --batch-size" in error_of("--data images --size 4096", capsys)
+    assert "inside the data" in error_of("--data images --size 8 --out images/run", capsys)
 
 
 def test_a_file_saved_by_notepad_reads_as_a_clean_one(tmp_path):

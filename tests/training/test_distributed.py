@@ -54,4 +54,9 @@ def test_two_ranks_train_as_one(tmp_path):
     for rank in (first, second):
         assert "holds a run already" in rank.said and "DistributedSampler" in rank.said
         assert "nan on one rank: fit: the loss is nan by batch 1" in rank.said
+        for case, name in {"own shards": "data", "other models": "model"}.items():
+            assert f"{case}: fit: unlike rank 1, rank 0 has {name} = " in rank.said
+        assert "has method = FastAT(attack=FastStep(eps=0.1)), not" in rank.said
+        assert "same batches: fit: every rank's" in rank.said
+        assert "bad on one rank: fit: labels span [1, 10]" in rank.said
     assert "The model is in" in first.said and "The model is in" not in second.said

@@ -48,6 +48,10 @@ def test_the_recipes_of_dong_and_he(resnet):
         assert method.attack == FastStep(8 / 255)
 
 
+def test_another_method_does_not_inherit_the_recipes_beta():
+    assert named_recipe("ib", "mnist", method="trades").make_method().beta == 6
+
+
 def test_attack_and_loss_combine_freely():
     recipe = named_recipe("f+d", "mnist", method="trades", attack="fast", eps=0.2, beta=3.0)
     method = recipe.make_method()

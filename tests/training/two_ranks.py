@@ -6,6 +6,7 @@ import sys
 from datetime import timedelta
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import save_file
 from torch import distributed
@@ -13,8 +14,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import robustkernels as rk
+from robustkernels._utils import distributed as rk_distributed
 from robustkernels.cli import main
-from tests.training.kit import METHODS, make_resnet
+from tests.training.kit import METHODS, make_multi_exit, make_resnet
 
 rank, folder = int(sys.argv[1]), Path(sys.argv[2])
 distributed.init_process_group(
@@ -66,7 +68,8 @@ for number, (name, (make_model, make_method)) in enumerate(METHODS.items()):
 for name, is_shared in {"shared": True, "alone": False}.items():
     torch.manual_seed(0)
     model = rk.models.SmallCNN((1, 8, 8)).double()
-    (epoch,) = fit(model, validation=(x.repeat(20, 1, 1, 1), y.repeat(20)), distributed=is_shared)
+    options = dict(distributed=is_shared, seed=rank * is_shared)  # All take the seed of rank 0.
+    (epoch,) = fit(model, validation=(x.repeat(2, 1, 1, 1), y.repeat(2)), **options)
     record(name, model)
     facts = [epoch.loss, epoch.images, epoch.validation_accuracy]
     results[f"{name}: epoch"] = torch.tensor(facts, dtype=torch.float64)
@@ -91,11 +94,24 @@ for name, options in {
     "overwrite": dict(out=folder / "whole"),
     "nan on one rank": dict(augment=lambda images: images * (torch.nan if rank else 1)),
     "unshared loader": dict(data=DataLoader(pairs, 4)),
+    "own shards": dict(data=(x[rank::2], y[rank::2])),
+    "same batches": dict(data=[(x, y)]),
+    "other models": dict(model=make_resnet().double() if rank else make_multi_exit().double()),
+    "other methods": dict(method=rk.training.FastAT(0.1 + 0.1 * rank)),
+    "bad on one rank": dict(data=(x, y + rank)),
 }.items():
     try:
-        fit(make_resnet().double(), **options)
+        fit(**dict(model=make_resnet().double()) | options)
     except Exception as error:
         print(f"{name}: {error}")
+
+rk_distributed.MEETING_SECONDS, patience = 0.2, rk_distributed.MEETING_SECONDS
+if rank == 0:
+    with pytest.raises(RuntimeError, match="distributed=False"):
+        fit(make_resnet().double())
+    with pytest.warns(match="share=False"), rk_distributed.joined_ranks(True) as ranks:
+        assert ranks.count == 1
+rk_distributed.MEETING_SECONDS = patience
 
 if rank == 0:
     rk.data.save_npz(folder / "data.npz", x.float(), y)

@@ -80,6 +80,10 @@ def _train(model: nn.Module, setup: Setup) -> list[Epoch]:
         if folder:
             stack.enter_context(folder.opened(state, options.resume, lambda: undo.has_begun))
         TrainingLoop(wrapped, setup, state, folder, undo).run()
+    for name in ("class_names", "preprocessing"):  # For `evaluate`, and for later checkpoints.
+        value, held = getattr(setup.loader.source, name), getattr(network, name, None)
+        if value and isinstance(held, list | tuple | dict | None):
+            vars(network)[name] = value
     optimizer.zero_grad()
     set_mode(model, False)
     return state.history

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -112,15 +113,20 @@ class RunFolder:
 
     def _write(self, state: State, as_best: bool) -> None:
         record = {"version": _VERSION, "settings": self._settings}
+        source = self._identity.loader.source
+        save = partial(
+            save_checkpoint,
+            state.final_model,
+            class_names=source.class_names,
+            preprocessing=source.preprocessing,
+        )
         # A kill between the files is harmless: the epoch is repeated, or the metrics are rewritten.
         if as_best:
             about = record | {"epoch": asdict(state.history[-1])}
-            save_checkpoint(state.final_model, self.path / BEST, metadata={"training": about})
+            save(self.path / BEST, metadata={"training": about})
         extra: dict[str, Tensor] = {}
         about = record | {"state": pack(state.state_dict(), "training", extra)}
-        save_checkpoint(
-            state.final_model, self.path / LAST, metadata={"training": about}, extra=extra
-        )
+        save(self.path / LAST, metadata={"training": about}, extra=extra)
         self._write_metrics(state)
 
     def _write_metrics(self, state: State) -> None:

@@ -33,6 +33,7 @@ class RunIdentity:
             optimizer={"class": type(self.optimizer), "groups": self._groups()},
             scheduler=_settings_of(self.options.scheduler),
             data=self.loader.source.fingerprint(),
+            class_names=self.loader.source.class_names,
             validation=self.held_out and self.held_out.fingerprint(),
             model=identity_of(self.model, weights=False),
         )

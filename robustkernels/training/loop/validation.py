@@ -37,10 +37,10 @@ def hold_out(
         raise TypeError(
             f"fit: validation must be data, a number of images, 'auto' or None, not {validation!r}"
         )
-    if not isinstance(validation, int):
-        return source, None if validation is None else DataSource(validation, source.dtype).to(
-            device
-        )
+    if validation is not None and not isinstance(validation, int):
+        # Its folders get the labels, and its files the preprocessing, of the training data.
+        given, names = DataSource(validation, source.dtype).to(device), source.class_names
+        return source, given.matched_to(source, len(names)) if names else given
     if not validation:
         return source, None
     if not source.is_indexed:
@@ -103,7 +103,8 @@ class Validator:
             skill = measure_skill(model, self.batches(), self._ranks)
         if not seen:
             raise ValueError("fit: the validation data is empty")
-        return Scores(*(count / seen for count in right))._replace(skill=skill)
+        accuracies: list[Any] = [count / seen for count in right]
+        return Scores(*accuracies)._replace(skill=skill)
 
     def batches(self) -> Iterator[Batch]:
         """This rank's part."""

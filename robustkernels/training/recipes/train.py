@@ -1,5 +1,6 @@
 """Carries a recipe out."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from robustkernels.training.loop.folder import LAST, check_free
 from robustkernels.training.loop.options import FitOptions
 from robustkernels.training.loop.setup import Setup
 from robustkernels.training.loop.state import Epoch
+from robustkernels.training.loop.training_loop import UselessModel
 from robustkernels.training.methods.classification import Standard
 from robustkernels.training.methods.method import Method
 from robustkernels.training.recipes.recipe import Recipe
@@ -62,14 +64,16 @@ def fit_recipe(
     if recipe.needs_teacher and teacher is None:
         teacher, folder = copy_model(unwrap_model(model)), out and Path(out, _TEACHER)
         # The student's call is checked first, or its refusal would come after the teacher's run.
-        student = keywords(model, recipe.make_method(teacher), "")
+        student = keywords(model, recipe.make_method(teacher), "", resume=False)
         with seeded(0, device_of(model)):
-            Setup(model, data, FitOptions(**student | {"resume": False}), Ranks())
+            Setup(model, data, FitOptions(**student), Ranks())
         if out is not None:
             goes_on = bool(options.get("resume")) and holds_run(Path(out, _TEACHER).expanduser())
             check_free(Path(out).expanduser(), goes_on)
         clean = Standard(loss=recipe.make_method(teacher).loss)
         epochs = recipe.teacher_epochs or options.get("epochs", recipe.epochs)
-        fit(teacher, data, **keywords(teacher, clean, _TEACHER, epochs=epochs, out=folder))
+        with warnings.catch_warnings():  # It would be taken for the student's.
+            warnings.simplefilter("ignore", UselessModel)
+            fit(teacher, data, **keywords(teacher, clean, _TEACHER, epochs=epochs, out=folder))
     label = progress if isinstance(progress, str) else recipe.method
     return fit(model, data, **keywords(model, recipe.make_method(teacher), label, out=out))

@@ -1,0 +1,278 @@
+"""What `fit` does with the models, data and folders that users really bring."""
+
+import copy
+import warnings
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+from torch.nn.utils import parametrizations
+from torch.optim import SGD, lr_scheduler
+from torch.utils.data import DataLoader, TensorDataset
+
+import robustkernels as rk
+from robustkernels.models import load_checkpoint
+from robustkernels.training import (
+    PGDAT,
+    Diversity,
+    FastAT,
+    InformationBottleneck,
+    Standard,
+    UselessModel,
+    WeightAverage,
+    fit_recipe,
+    named_recipe,
+)
+from tests.training.kit import assert_same_weights, make_resnet
+
+fit = partial(rk.fit, epochs=1, progress=False)
+pytestmark = pytest.mark.filterwarnings("ignore::robustkernels.training.UselessModel")
+
+
+def with_batch_norm():
+    body = nn.Sequential(nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.BatchNorm2d(2, affine=False))
+    return nn.Sequential(body, nn.Flatten(), nn.BatchNorm1d(72), nn.Linear(72, 10))
+
+
+@pytest.mark.parametrize("how", ["no gradients", "loaded", "not in the optimizer", "eval mode"])
+def test_frozen_layers_keep_their_statistics(how, batch):
+    model, options = with_batch_norm(), dict(method=FastAT(0.1), ema=0.9)
+    if how == "not in the optimizer":
+        options["optimizer"] = SGD(model[1:].parameters(), 0.1)
+    elif how == "eval mode":
+        model[0][1:].eval()
+    else:
+        model.train(how != "loaded")[0].requires_grad_(False)
+    fit(model, batch, **options)
+    assert [bool(layer.running_mean.any()) for layer in (*model[0][1:], model[2])] == [0, 0, 1]
+
+
+def test_a_block_that_was_loaded_in_eval_mode_trains(batch):
+    model = with_batch_norm()
+    model[0].eval()
+    fit(model, batch)
+    assert model[0][1].running_mean.any()
+
+
+class Scripted(nn.Module):
+    """Constant in its first and third epochs; in the second it is right, with little margin."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(()))
+        self.register_buffer("epochs", torch.zeros(()))
+
+    def forward(self, x):
+        self.epochs += self.training
+        margin = (x - 0.5) * (self.epochs == 2) - 0.01 + 0 * self.weight
+        return torch.cat([-margin, margin], 1)
+
+
+IMBALANCED = torch.linspace(0.1, 0.61, 50)[:, None], (torch.arange(50) >= 40).long()
+
+
+def test_a_constant_classifier_is_never_kept_over_a_useful_one():
+    model, options = Scripted(), dict(method=PGDAT(0.1, steps=1), validation=IMBALANCED, epochs=3)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UselessModel)
+        history = fit(model, IMBALANCED, **options)
+    assert history[0].robust_accuracy == 0.8 > history[1].robust_accuracy
+    assert [epoch.best for epoch in history] == [True, True, False] and model.epochs == 2
+
+
+@pytest.mark.parametrize("validation", [IMBALANCED, None])
+def test_a_run_that_ends_constant_says_so(validation):
+    with pytest.warns(UselessModel, match="constant answer") as caught:
+        fit(Scripted(), IMBALANCED, validation=validation)
+    assert caught[0].filename == __file__
+
+
+def test_a_run_that_ends_without_robustness_says_so():
+    with pytest.warns(UselessModel, match="is not robust: 0.0%"):
+        fit(Scripted(), IMBALANCED, method=PGDAT(0.6, steps=2), validation=IMBALANCED, epochs=2)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("normed", [nn.utils.spectral_norm, parametrizations.spectral_norm])
+def test_an_average_keeps_the_spectral_norm(normed):
+    torch.manual_seed(0)
+    layer = normed(nn.Linear(16, 16))
+    average = WeightAverage(layer, 0.9)
+    for _ in range(100):
+        for weight in layer.parameters():
+            weight.data += 0.3 * torch.randn_like(weight)
+        layer(torch.ones(16))
+        average.update()
+    average.model(torch.ones(16))
+    norm = torch.linalg.matrix_norm(average.model.weight.detach(), 2)
+    assert norm == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_weight_norm_and_infinite_buffers_survive_averaging_and_resuming(batch, tmp_path):
+    model = nn.Sequential(nn.Flatten(), nn.utils.weight_norm(nn.Linear(64, 10)))
+    model.register_buffer("mask", torch.tensor(-torch.inf))
+    method = InformationBottleneck(model, eps=0.1)
+    for _ in range(2):
+        fit(model, batch, method=method, ema=0.9, out=tmp_path, resume=True)
+    assert model.mask == -torch.inf and model(batch[0]).isfinite().all()
+
+
+def test_fused_sgd_survives_a_skipped_first_step_in_float16(linear, batch):
+    linear[2].weight.data *= 100
+    optimizer = SGD(linear.parameters(), 0.01, 0.9, fused=True)
+    torch.use_deterministic_algorithms(True)  # Fills uninitialised memory with NaN.
+    try:
+        options = dict(optimizer=optimizer, precision=torch.float16, epochs=3, batch_size=2)
+        history = fit(linear, (batch[0] * 4, batch[1]), **options)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert history[-1].loss < history[0].loss
+
+
+@pytest.mark.parametrize("as_loader", [False, True])
+def test_validation_keeps_to_the_batch_size(as_loader, linear, batch):
+    sizes, data = [], DataLoader(TensorDataset(*batch), 4) if as_loader else batch
+    linear.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    fit(linear, data, method=FastAT(0.1), batch_size=128 if as_loader else 4, validation=batch)
+    assert max(sizes) == 4
+
+
+def test_a_failed_validation_does_not_cost_the_epoch(linear, batch, tmp_path, monkeypatch):
+    batches, options = [], dict(validation=batch, out=tmp_path, resume=True)
+    options["augment"] = lambda x: batches.append(x) or x
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("robustkernels.training.loop.validation.Validator.__call__", lambda *_: 1 / 0)
+        fit(copy.deepcopy(linear), batch, **options)
+    (epoch,) = fit(linear, batch, **options)
+    assert (len(batches), epoch.images, epoch.best) == (1, 32, True)
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (dict(out="taken"), "holds a run already"),
+        (dict(out="taken", resume=True), "has method = Standard"),
+        (dict(out="mine", resume=True), "would replace mine/metrics.jsonl"),
+        (dict(augment=rk.data.Augment(shift=9)), "shift of 9"),
+        (dict(schedule="cosin"), "schedule must be"),
+        (dict(loss=Diversity()), "has no branches"),
+        (dict(validation=(torch.rand(2, 1, 8, 8), torch.tensor([0, 10]))), "labels span"),
+        (dict(validation=iter([])), "read only once"),
+        (dict(workers=10**6), "workers is at most 256"),
+    ],
+)
+def test_a_refused_call_changes_no_weight_and_no_file(
+    changes, message, resnet, batch, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    fit(make_resnet(), batch, out="taken")
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/metrics.jsonl").write_text("mine")
+    files, before, changes = contents(tmp_path), copy.deepcopy(resnet), dict(changes)
+    method = InformationBottleneck(make_resnet(1), loss=changes.pop("loss", None))
+    optimizer = SGD(resnet.parameters(), 0.1)
+    options = dict(method=method, optimizer=optimizer, schedule="triangular", out="new/run")
+    with pytest.raises((OSError, TypeError, ValueError), match=message):
+        fit(resnet, batch, **options | changes)
+    assert_same_weights(resnet, before)
+    assert contents(tmp_path) == files and optimizer.param_groups[0]["lr"] == 0.1
+    method.prepare(resnet)
+    assert_same_weights(resnet, method.teacher)
+
+
+def test_a_student_is_refused_before_its_teacher_is_trained(resnet, batch, tmp_path):
+    with pytest.raises(ValueError, match="did you mean 8/255"):
+        fit_recipe(resnet, batch, named_recipe("ib", eps=8, epochs=1), out=tmp_path)
+    assert not contents(tmp_path)
+
+
+def test_a_run_that_diverges_leaves_the_last_whole_epochs_weights(linear, batch):
+    good, options = [], dict(epochs=2, batch_size=8)
+    options["on_epoch"] = lambda _, model: good.append(copy.deepcopy(model))
+    with pytest.raises(FloatingPointError):
+        fit(linear, batch, augment=lambda x: x * torch.nan if good else x, **options)
+    assert_same_weights(linear, good[0])
+
+
+def scheduled(model, make):
+    optimizer = SGD(model.parameters(), 0.1, 0.9)
+    return dict(optimizer=optimizer, scheduler=make(optimizer))
+
+
+def in_sequence(optimizer, milestone):
+    parts = [lr_scheduler.LinearLR(optimizer), lr_scheduler.StepLR(optimizer, 2)]
+    return lr_scheduler.SequentialLR(optimizer, parts, [milestone])
+
+
+X, Y = torch.linspace(0, 1, 20 * 64).view(20, 1, 8, 8), torch.arange(20) % 10
+CHANGES = {
+    "data": lambda m, n: dict(data=TensorDataset(X, (Y + n) % 10)),
+    "data of a loader": lambda m, n: dict(data=DataLoader(TensorDataset(X**n, Y), 8, shuffle=True)),
+    "data at its end": lambda m, n: dict(data=(torch.cat([X[:-1], X[-1:] / n]), Y)),
+    "validation": lambda m, n: dict(validation=(X, (Y + n) % 10)),
+    "optimizer": lambda m, n: dict(optimizer=SGD(m.parameters(), 0.1, 0.9 / n)),
+    "optimizer of other weights": lambda m, n: dict(optimizer=SGD([*m.parameters()][-n:], 0.1)),
+    "scheduler": lambda m, n: scheduled(m, lambda o: lr_scheduler.OneCycleLR(o, 1, 9 * n)),
+    "scheduler by a function": lambda m, n: scheduled(
+        m, lambda o: lr_scheduler.LambdaLR(o, lambda step: 1 / (n + step))
+    ),
+    "scheduler of parts": lambda m, n: scheduled(m, partial(in_sequence, milestone=n)),
+    "method by its attack": lambda m, n: dict(method=Standard(attack=lambda _, x, y: x / n)),
+    "method by its teacher": lambda m, n: dict(method=InformationBottleneck(make_resnet(n))),
+    "method by its loss": lambda m, n: dict(
+        method=Standard(loss=nn.CrossEntropyLoss(Y[:10] + 1.0 * n))
+    ),
+    "augment": lambda m, n: dict(augment=partial(torch.div, other=n)),
+    "model": lambda m, n: dict(model=nn.Sequential(m, (nn.ReLU(), nn.Tanh())[n - 1])),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_resume_takes_the_same_objects_or_equal_ones_and_no_others(name, tmp_path):
+    def arguments(n):
+        model = make_resnet()
+        return dict(model=model, data=(X, Y), out=tmp_path, resume=True) | CHANGES[name](model, n)
+
+    history = fit(**(used := arguments(1)))
+    assert fit(**used) == fit(**arguments(1)) == history
+    with pytest.raises(ValueError, match=f"has {name.split()[0]} = "):
+        fit(**arguments(2))
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda x, y: (x.double().numpy(), y.float().numpy()[:, None]),
+        lambda x, y: DataLoader([dict(image=i, label=k) for i, k in zip(x, y, strict=True)], 32),
+        lambda x, y: [(x, y, "more")],
+    ],
+)
+def test_every_form_of_data_gives_the_same_run(form, linear, batch):
+    linear[1].p = 0
+    (expected,) = fit(copy.deepcopy(linear), batch, validation=batch)
+    (found,) = fit(linear, form(*batch), validation=form(*batch))
+    assert found.loss == pytest.approx(expected.loss)
+    assert found.validation_accuracy == expected.validation_accuracy
+
+
+def test_class_names_reach_the_checkpoints_and_the_validation_data(tmp_path):
+    for folder, names in {"train": ["cat", "dog"], "check": ["Dog"]}.items():
+        for name in names:
+            (tmp_path / folder / name).mkdir(parents=True)
+            pixels = np.full((9, 9), 255 * (name != "cat"), np.uint8)
+            Image.fromarray(pixels).save(tmp_path / folder / name / "0.png")
+    torch.manual_seed(0)
+    model = rk.models.SmallCNN((1, 8, 8), 2)
+    data = rk.data.ImageFolder(tmp_path / "train", grey=True, size=8)
+    options = dict(validation=rk.data.ImageFolder(tmp_path / "check"), out=tmp_path / "run")
+    assert fit(model, data, epochs=20, lr=0.01, **options)[-1].validation_accuracy == 1
+    for trained in (model, load_checkpoint(tmp_path / "run/best.safetensors").model):
+        assert (trained.class_names, trained.preprocessing) == (["cat", "dog"], data.preprocessing)
