@@ -30,11 +30,11 @@ std::tuple<Tensor, Tensor, Tensor> attack_loss(const Tensor& logits, const Tenso
 
   Tensor value = call.loss(op, Reduction::none, call.working_dtype());
   Tensor gradient = call.empty(shape, call.working_dtype());
-  Tensor success = call.empty({call.samples()}, Dtype::u8);
+  Tensor verdict = call.empty({call.samples()}, Dtype::u8);
   op.gradient = call.rows(call.output(gradient));
-  op.success = {success.data_ptr(), Dtype::u8, 1};
+  op.verdict = {verdict.data_ptr(), Dtype::u8, 1};
   if (call.samples() > 0) call.launch(op);
-  return {value, gradient, success};
+  return {value, gradient, verdict};
 }
 
 }  // namespace

@@ -7,7 +7,7 @@ from torch import nn
 
 import robustkernels as rk
 from benches.wide.clock import fastest, threads
-from robustkernels.attacks.engine import Engine
+from robustkernels.engine.passes import Engine
 
 ATTACKS = {
     "fgsm": dict(eps=0.002),

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/operand.h"
+#include "ops/apgd_step.h"
 #include "ops/attack_loss.h"
 #include "ops/branch_average.h"
 #include "ops/deepfool_step.h"
@@ -31,7 +32,7 @@ struct OpList {
 
 using AllOps = OpList<BranchAverage, BranchAverageBackward, Diversity, ScaleRows, FeatureKl,
                       FeatureKlBackward, LinfStep, L2Step, AttackLoss, CarliniWagnerStep, EadStep,
-                      JsmaStep, DeepFoolStep, FabStep, SquareStep>;
+                      JsmaStep, DeepFoolStep, FabStep, SquareStep, KeepBest, ApgdStep>;
 
 // What a backend may ask of the framework during one call.
 class Host {

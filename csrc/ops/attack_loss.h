@@ -1,9 +1,10 @@
 // What an attack needs from the logits, in one launch: the value that it ascends, that value's
-// gradient, and whether it has succeeded. Nothing is sorted and no autograd graph is built.
+// gradient, and how far it has succeeded. Nothing is sorted and no autograd graph is built.
 #pragma once
 
 #include "ops/ranking.h"
 #include "ops/softmax.h"
+#include "ops/verdict.h"
 
 namespace rk {
 
@@ -14,7 +15,7 @@ struct AttackLoss : Op {
   enum class Kind { log_odds, margin, dlr };
 
   Operand logits, gradient;
-  PerSample labels, rivals, confidence, success;
+  PerSample labels, rivals, confidence, verdict;
   Kind kind = Kind::margin;
   bool targeted = false;
   double tolerance = 0;
@@ -36,16 +37,24 @@ struct AttackLoss : Op {
     const Real sign = targeted ? -1 : 1;
 
     const Leader<G> best(g, span(), -infinity, others);
-    // Ranking skips a NaN, which must not pass for a success.
-    const Stat nan_or_zero = sum_of(g, span(), [&](auto at) {
+    // Ranking skips a NaN, which must not pass for a small logit.
+    const auto facts = g.template sums<2>(span(), [&](auto at, auto& sums) {
       const Pack logit = at.load(z);
-      return select(logit == logit, zero, logit);
+      sums[0] += select(logit == logit, zero, logit);
+      sums[1] += select(at.is(label), at.position(), zero);
     });
-    const Stat own = g.pick(z, label) + nan_or_zero;
+    const Stat own = g.pick(z, label) + facts[0];
     const Stat size = max(abs(own), abs(best.value));
-    const Stat needed =
-        g.get(confidence) + select(size < infinity, size * Real(tolerance), Stat(Real(0)));
-    g.put(success, select((best.value - own) * sign > needed, Stat(Real(1)), Stat(Real(0))));
+    const Stat slack = select(size < infinity, size * Real(tolerance), Stat(Real(0)));
+    const Stat lead = (best.value - own) * sign, needed = g.get(confidence);
+    const auto grade = [](int level) { return Stat(Real(level)); };
+    // Of equal logits, argmax takes the first.
+    const Stat on_tie =
+        select((facts[1] - best.position) * sign > Real(0), grade(kMarginal), grade(kRobust));
+    const Stat ordinary = select(
+        lead > needed + slack, grade(kFooled),
+        select(lead > needed, grade(kMarginal), select(lead == needed, on_tie, grade(kRobust))));
+    g.put(verdict, select(facts[0] == facts[0], ordinary, grade(targeted ? kRobust : kNotANumber)));
 
     const bool is_soft = kind == Kind::log_odds && !rivals.data;
     const auto weight = [&](auto at) { return exp(others(at) - best.value); };

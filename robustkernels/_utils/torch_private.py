@@ -35,6 +35,11 @@ def _lerp_each(means: Sequence[Tensor], targets: Sequence[Tensor], weight: float
         mean.lerp_(target, weight)
 
 
+def _copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source)
+
+
 def _broadcast_each(group: Any, tensors: Iterable[Tensor], _: int, source: int) -> None:
     for tensor in tensors:
         distributed.broadcast(tensor, group=group, group_src=source)
@@ -47,6 +52,7 @@ graph_is_kept = _find("torch._C:_autograd._get_current_graph_task_keep_graph", _
 is_legacy_batched = _find("torch._C:_functorch.is_legacy_batchedtensor", _always)
 increment_version = _find("torch._C:_increment_version", torch.autograd.graph.increment_version)
 lerp_all_ = _find("torch:_foreach_lerp_", _lerp_each)
+copy_all_ = _find("torch:_foreach_copy_", _copy_each)
 broadcast_coalesced = _find("torch.distributed:_broadcast_coalesced", _broadcast_each)
 BatchNorm: Any = _find("torch.nn.modules.batchnorm:_BatchNorm", nn.BatchNorm2d)
 
@@ -93,3 +99,20 @@ def onednn_supports(dtype: torch.dtype) -> bool:
         return False
     name = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype)
     return name is None or _find(f"torch:ops.mkldnn._is_mkldnn_{name}_supported", bool)()
+
+
+def buffer_table(module: nn.Module) -> Any:
+    """The module's own buffers by name, as a mapping that can be written to."""
+    table = vars(module).get("_buffers")
+    return _PublicBuffers(module) if table is None else table
+
+
+class _PublicBuffers:
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+
+    def items(self) -> Iterable[tuple[str, Tensor]]:
+        return list(self._module.named_buffers(recurse=False))
+
+    def __setitem__(self, name: str, buffer: Tensor) -> None:
+        setattr(self._module, name, buffer)

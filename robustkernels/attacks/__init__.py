@@ -1,17 +1,38 @@
-"""Adversarial attacks, on one engine. See docs/attacks.md."""
+"""Adversarial attacks, and what it takes to write one. See docs/attacks.md."""
 
+from robustkernels.attacks.active import ActiveSamples
 from robustkernels.attacks.apgd import apgd
 from robustkernels.attacks.autoattack import autoattack
+from robustkernels.attacks.bim import bim
+from robustkernels.attacks.carlini_wagner import carlini_wagner
+from robustkernels.attacks.context import AttackContext, Outcome, open_attack
 from robustkernels.attacks.deepfool import deepfool
-from robustkernels.attacks.engine import EngineOptions
+from robustkernels.attacks.ead import ead
 from robustkernels.attacks.fab import fab
-from robustkernels.attacks.gradient import bim, fgsm, mim, pgd
+from robustkernels.attacks.fgsm import fgsm
 from robustkernels.attacks.jsma import jsma
-from robustkernels.attacks.penalty import carlini_wagner, ead
+from robustkernels.attacks.mim import mim
+from robustkernels.attacks.pgd import pgd
 from robustkernels.attacks.square import square
+from robustkernels.attacks.threat import ThreatModel
+from robustkernels.engine.options import EngineOptions
+from robustkernels.engine.status import fast_copy_status
+
+ATTACKS = {
+    attack.__name__: attack
+    for attack in (
+        *(fgsm, bim, pgd, mim, apgd, fab, square, autoattack),
+        *(deepfool, carlini_wagner, ead, jsma),
+    )
+}
 
 __all__ = [
+    "ATTACKS",
+    "ActiveSamples",
+    "AttackContext",
     "EngineOptions",
+    "Outcome",
+    "ThreatModel",
     "apgd",
     "autoattack",
     "bim",
@@ -19,9 +40,11 @@ __all__ = [
     "deepfool",
     "ead",
     "fab",
+    "fast_copy_status",
     "fgsm",
     "jsma",
     "mim",
+    "open_attack",
     "pgd",
     "square",
 ]

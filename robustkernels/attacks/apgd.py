@@ -1,149 +1,125 @@
 """APGD: projected steps with momentum, whose size halves whenever progress stalls."""
 
-from collections.abc import Sequence
-from functools import partial
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
+from robustkernels._utils.checks import check_counts
 from robustkernels._utils.modules import Model
-from robustkernels._utils.torch_private import untraced
-from robustkernels.attacks.engine import Engine, EngineOptions, Objective
-from robustkernels.attacks.objectives import Loss, make_objective
-from robustkernels.attacks.problem import Bounds, Budget
-from robustkernels.attacks.search import Ball, Outcome, Search, copy_rows, open_search
-from robustkernels.attacks.working_set import WorkingSet
+from robustkernels.attacks.active import ActiveSamples
+from robustkernels.attacks.context import AttackContext, Outcome, merge_best, open_attack
+from robustkernels.attacks.losses import AttackLoss
+from robustkernels.attacks.public import Shared, public_attack
+from robustkernels.attacks.threat import Numbers
+from robustkernels.engine.passes import Engine, Objective
+from robustkernels.ops.apgd_step import apgd_step_, initial_progress
 
-_MOMENTUM = 0.25
-# The step halves unless more than this share of the steps since the last review raised the value.
-_RISING_SHARE = 0.75
 # As shares of all steps: the first interval between reviews, how it shrinks, and its least length.
 _INTERVALS = (0.22, 0.03, 0.06)
 
 
-@untraced
+@public_attack("gradient")
 def apgd(
     model: Model,
     x: Tensor,
     y: Tensor | None = None,
     *,
-    eps: Budget,
+    eps: Numbers,
     norm: str = "linf",
     steps: int = 100,
     restarts: int = 1,
-    loss: Loss = "ce",
+    loss: AttackLoss = "ce",
     rivals: int = 0,
     targeted: bool = False,
-    bounds: Bounds = (0, 1),
-    mask: Tensor | None = None,
-    generator: torch.Generator | None = None,
-    options: EngineOptions | None = None,
+    **shared: Unpack[Shared],
 ) -> Tensor:
     """Auto-PGD (Croce and Hein, 2020).
 
-    With `rivals`, it aims in turn at that many of the likeliest other classes, and any wrong class
-    is a success: `loss="dlr", rivals=9` is AutoAttack's APGD-T. A sample stops at its first
-    adversarial iterate. One that is not fooled comes back at its highest loss.
+    A sample stops at its first adversarial iterate. One that is not fooled comes back at its
+    highest loss. ``loss="dlr", rivals=9`` is AutoAttack's APGD-T.
+
+    Args:
+        restarts: runs from random starts, for each target class.
+        rivals: how many of the likeliest other classes to aim at in turn. Any wrong class counts.
     """
-    ball = Ball(eps, norm, bounds, mask)
-    with open_search("apgd", model, x, y, ball, targeted, generator, options, steps) as search:
-        if search is None:
-            return x.detach().clone()
-        search.problem.check_counts(0, steps=steps, rivals=rivals)
-        search.problem.check_counts(1, restarts=restarts)
-        if rivals and (targeted or loss not in ("dlr", "margin")):
-            raise ValueError('apgd: rivals needs loss="dlr" or "margin", and targeted=False')
-        return search.result(run_apgd(search, loss, rivals, steps, restarts))
+    check_counts("apgd", 0, steps=steps, rivals=rivals)
+    check_counts("apgd", 1, restarts=restarts)
+    if rivals and (targeted or loss not in ("dlr", "margin")):
+        raise ValueError('apgd: rivals needs loss="dlr" or "margin", and targeted=False')
+    with open_attack(
+        "apgd", model, x, y, eps=eps, norm=norm, targeted=targeted, passes=steps, **shared
+    ) as context:
+        return context.result(run_apgd(context, loss, rivals, steps, restarts))
 
 
 def run_apgd(
-    search: Search, loss: Loss = "ce", rivals: int = 0, steps: int = 100, restarts: int = 1
+    context: AttackContext,
+    loss: AttackLoss = "ce",
+    target_count: int = 0,
+    steps: int = 100,
+    restarts: int = 1,
 ) -> Tensor:
-    """Attacks the samples that stand, and returns each one's point of highest loss."""
-    best = Outcome.at(search.problem.clean)
-    aims: list[list[Tensor]] = [[search.clean_logits] if loss == "kl" else []]
-    objective = make_objective(search.engine, loss, search.targeted)
-    if rivals:
-        aims = [[classes] for classes in search.rivals(rivals).T]
-        objective = partial(against_rival, objective)
-    for rank, aim in enumerate(aims):
+    """Attacks the remaining samples, and returns every sample's point of highest loss."""
+    # With three classes, DLR is constant wherever the target is the least likely of them.
+    is_flat = target_count and loss == "dlr" and context.clean_logits.shape[1] == 3
+    objective = context.objective("margin" if is_flat else loss)
+    best = Outcome.unstarted(context.samples, context.region.clean.clone())
+    for rank, classes in enumerate(
+        context.likeliest_classes(target_count).T if target_count else [None]
+    ):
         for restart in range(restarts):
-            if not len(samples := search.standing()):
+            if not len(samples := context.remaining()):
                 break
-            start = search.random_start(samples, ("apgd", rivals, rank, restart))
-            outcome = ascend(search, samples, start, objective, [t[samples] for t in aim], steps)
-            search.confirm(samples, outcome)
-            better = outcome.value > best.value[samples]
-            best.points[samples[better]] = outcome.points[better]
-            best.value[samples[better]] = outcome.value[better]
+            start = context.random_start(samples, ("apgd", target_count, rank, restart))
+            targets = None if classes is None else classes[samples]
+            outcome = apgd_from(context, samples, start, objective, steps, targets)
+            context.verify(outcome)
+            merge_best(best, outcome)
     return best.points
 
 
-def against_rival(
-    objective: Objective, logits: Tensor, labels: Tensor, rivals: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    return objective(logits, labels, rivals=rivals)
+@dataclass(eq=False)
+class _Runs(ActiveSamples):
+    previous: Tensor
+    best_gradient: Tensor
+    progress: Tensor
 
 
-def ascend(
-    search: Search,
+def apgd_from(
+    context: AttackContext,
     samples: Tensor,
     start: Tensor,
     objective: Objective,
-    aim: Sequence[Tensor],
     steps: int,
+    target_classes: Tensor | None = None,
     *,
     first_step: float | Tensor = 2.0,
-    eps: Tensor | None = None,
     engine: Engine | None = None,
 ) -> Outcome:
-    """One run from each row of `start`, up `objective(logits, labels, *aim)`.
-
-    `first_step` is in units of the radius. `eps` and `engine` replace those of the search.
-    """
-    engine, outcome = engine or search.engine, Outcome.at(start)
-    eps = search.eps[samples] if eps is None else eps
-    names = [f"aim{i}" for i in range(len(aim))]
-    batch = search.working_set(
-        samples,
-        eps=eps,
-        step_size=first_step * eps,
-        x_adv=start.clone(),
-        previous=start.clone(),
-        best=start.clone(),
-        best_gradient=torch.zeros_like(start),
-        best_value=outcome.value.clone(),
-        last_value=outcome.value.clone(),
-        rises=torch.zeros_like(samples),
-        was_halved=torch.ones_like(outcome.success),
-        **dict(zip(names, aim, strict=True)),
-    )
-    reviews = _reviews(steps)
-    for step in range(steps + 1):
-        per_sample = [batch.labels, *(getattr(batch, name) for name in names)]
-        if step < steps:
-            value, gradient, success = engine.ascent(objective, batch.x_adv, *per_sample)
-        else:
-            value, _, success = objective(engine.logits(batch.x_adv), *per_sample)
-        batch.finish(success, *zip(outcome, (batch.x_adv, value, success), strict=True))
-        improved = value > batch.best_value
-        batch.best_value = torch.where(improved, value, batch.best_value)
-        copy_rows(batch.best, batch.x_adv, improved)
-        if step == steps:
-            break
-        copy_rows(batch.best_gradient, gradient, improved)
-        if step == 0:
-            batch.reviewed_value = batch.best_value
-        else:
-            batch.rises += value > batch.last_value
-        batch.last_value = value
-        if step in reviews:
-            _review(batch, gradient, reviews[step])
-        _step(search, batch, gradient, _MOMENTUM if step else 0.0)
-        if not batch.shrink():
-            break
-    batch.finish(batch.running, (outcome.points, batch.best), (outcome.value, batch.best_value))
-    return outcome
+    """One run from each row of `start`. `first_step` is in units of the radius."""
+    progress = initial_progress(first_step * context.region.eps[samples])
+    state = start.clone(), start.clone(), torch.zeros_like(start), progress
+    active = _Runs(context, samples, *state, target_classes=target_classes)
+    active.engine, reviews = engine or context.engine, _reviews(steps)
+    for step in range(steps):
+        value, gradient, verdict = active.ascent(objective)
+        region = active.region
+        active.best_value, active.best_verdict, active.running, active.progress = apgd_step_(
+            *(active.x_adv, region.clean, gradient, active.previous, active.best),
+            *(active.best_gradient, value, verdict, active.best_value, active.best_verdict),
+            *(active.running, active.progress, region.eps),
+            norm=region.norm.name,
+            first=step == 0,
+            interval=reviews.get(step, 0),
+            bounds=region.bounds,
+            mask=region.mask,
+        )
+        if not active.drop_finished():
+            return active.outcome()
+    active.keep_best(*active.score(objective))
+    return active.outcome()
 
 
 def _reviews(steps: int) -> dict[int, int]:
@@ -155,23 +131,3 @@ def _reviews(steps: int) -> dict[int, int]:
         interval = max(interval - decrease, least)
         step += interval
     return reviews
-
-
-def _review(batch: WorkingSet, gradient: Tensor, interval: int) -> None:
-    """A run that oscillates or has stalled halves its step, and goes back to its best point."""
-    stalled = ~batch.was_halved & (batch.best_value <= batch.reviewed_value)
-    halves = stalled | (batch.rises <= _RISING_SHARE * interval)
-    batch.step_size = torch.where(halves, batch.step_size / 2, batch.step_size)
-    copy_rows(batch.x_adv, batch.best, halves)
-    copy_rows(gradient, batch.best_gradient, halves)
-    batch.was_halved, batch.reviewed_value = halves, batch.best_value
-    batch.rises.zero_()
-
-
-def _step(search: Search, batch: WorkingSet, gradient: Tensor, momentum: float) -> None:
-    moved = search.step(batch, batch.x_adv.clone(), gradient, batch.step_size)
-    if momentum:
-        # Written in differences, so that a feature that has not moved keeps its exact value.
-        moved.lerp_(batch.x_adv, momentum).sub_(batch.previous.sub_(batch.x_adv), alpha=momentum)
-        search.step(batch, moved, gradient, 0.0)
-    batch.previous, batch.x_adv = batch.x_adv, moved

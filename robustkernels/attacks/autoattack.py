@@ -3,48 +3,41 @@
 from collections.abc import Callable
 from functools import partial
 
-import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from robustkernels._utils.modules import Model
-from robustkernels._utils.torch_private import untraced
 from robustkernels.attacks.apgd import run_apgd
-from robustkernels.attacks.engine import EngineOptions
+from robustkernels.attacks.context import AttackContext, open_attack
 from robustkernels.attacks.fab import run_fab
-from robustkernels.attacks.problem import Bounds, Budget
-from robustkernels.attacks.search import Ball, Search, open_search
+from robustkernels.attacks.public import Kind, Shared, public_attack
 from robustkernels.attacks.square import run_square
+from robustkernels.attacks.threat import Numbers
 
-STANDARD_STAGES: dict[str, Callable[[Search], object]] = {
-    "apgd-ce": partial(run_apgd, loss="ce", steps=100),
-    "apgd-t": partial(run_apgd, loss="dlr", rivals=9, steps=100),
-    "fab-t": partial(run_fab, rivals=9, steps=100),
-    "square": partial(run_square, queries=5000),
+STANDARD_STAGES: dict[str, tuple[Kind, Callable[[AttackContext], object]]] = {
+    "apgd-ce": ("gradient", partial(run_apgd, loss="ce", steps=100)),
+    "apgd-t": ("gradient", partial(run_apgd, loss="dlr", target_count=9, steps=100)),
+    "fab-t": ("gradient", partial(run_fab, target_count=9, steps=100)),
+    "square": ("black-box", partial(run_square, queries=5000)),
 }
 
 
-@untraced
+@public_attack("gradient")
 def autoattack(
     model: Model,
     x: Tensor,
     y: Tensor | None = None,
     *,
-    eps: Budget,
+    eps: Numbers,
     norm: str = "linf",
-    bounds: Bounds = (0, 1),
-    mask: Tensor | None = None,
-    generator: torch.Generator | None = None,
-    options: EngineOptions | None = None,
+    **shared: Unpack[Shared],
 ) -> Tensor:
     """APGD-CE, APGD-T, FAB-T and Square, each on what the others left (Croce and Hein, 2020).
 
-    A sample that is not fooled comes back clean. `rk.evaluate(..., protocol="autoattack")` runs the
-    same on a whole data set, and gives a report.
+    A sample that is not fooled comes back clean. ``rk.evaluate(..., protocol="autoattack")`` runs
+    the same on a whole data set, and gives a report.
     """
-    ball = Ball(eps, norm, bounds, mask)
-    with open_search("autoattack", model, x, y, ball, False, generator, options, 100) as search:
-        if search is None:
-            return x.detach().clone()
-        for stage in STANDARD_STAGES.values():
-            stage(search)
-        return search.result()
+    with open_attack("autoattack", model, x, y, eps=eps, norm=norm, **shared) as context:
+        for _, run in STANDARD_STAGES.values():
+            run(context)
+        return context.result()

@@ -1,20 +1,19 @@
 """The Jacobian-based saliency map attack."""
 
 import math
+from dataclasses import replace
 
-import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from robustkernels._utils.modules import Model
-from robustkernels._utils.torch_private import untraced
-from robustkernels.attacks.engine import EngineOptions, open_engine
-from robustkernels.attacks.minimal import Goal
-from robustkernels.attacks.problem import Bounds
-from robustkernels.ops.attack_loss import attack_loss
+from robustkernels.attacks.active import ActiveSamples
+from robustkernels.attacks.context import open_attack
+from robustkernels.attacks.public import Shared, public_attack
 from robustkernels.ops.jsma_step import jsma_step_
 
 
-@untraced
+@public_attack("gradient")
 def jsma(
     model: Model,
     x: Tensor,
@@ -23,57 +22,39 @@ def jsma(
     theta: float = 1.0,
     gamma: float = 0.1,
     keep_failures: bool = False,
-    bounds: Bounds = (0, 1),
-    mask: Tensor | None = None,
-    generator: torch.Generator | None = None,
-    options: EngineOptions | None = None,
+    **shared: Unpack[Shared],
 ) -> Tensor:
-    """Moves two unused features a step by `theta`, towards `target` (Papernot et al., 2016).
-
-    At most a share `gamma` of the features move. A sample that misses its target comes back clean
-    or, with `keep_failures`, as far as it got, where it may be in a third class.
+    """Moves two unused features a step towards a target class (Papernot et al., 2016).
 
     On probabilities, the other classes' gradient is minus the target's. So the most salient pair is
     the two largest entries of one gradient, here that of the log-odds, which does not underflow.
+
+    Args:
+        target: the class for each sample to reach.
+        theta: how far a feature moves.
+        gamma: the largest share of the features that may move.
+        keep_failures: returns a sample that misses its target as far as it got, and not clean.
     """
-    with open_engine(
-        "jsma", model, x, target, bounds=bounds, mask=mask, options=options, passes=16
-    ) as engine:
-        problem = engine.problem
-        if theta == 0 or not math.isfinite(theta):
-            raise ValueError(f"jsma: theta must be finite and not 0, but is {theta}")
-        if not 0 <= gamma <= 1:
-            raise ValueError(f"jsma: gamma is a share of the features, from 0 to 1, not {gamma}")
-        if not x.numel():
-            return problem.result(problem.clean.clone())
-
-        goal = Goal(engine, targeted=True)
-        found = problem.clean.clone()
-        batch = goal.working_set(x_adv=found.clone())
-        pairs = int(gamma * found.shape[1] + 1e-9) // 2
-
-        def failures() -> list[tuple[Tensor, Tensor]]:
-            return [(found, batch.x_adv)] if keep_failures else []
-
+    if theta == 0 or not math.isfinite(theta):
+        raise ValueError(f"jsma: theta must be finite and not 0, but is {theta}")
+    if not 0 <= gamma <= 1:
+        raise ValueError(f"jsma: gamma is a share of the features, from 0 to 1, not {gamma}")
+    with open_attack(
+        "jsma", model, x, target, norm="linf", targeted=True, passes=16, **shared
+    ) as context:
+        samples, attempts = context.remaining(), context.region.clean.clone()
+        log_odds = context.objective("ce")
+        active = ActiveSamples(context, samples, attempts[samples])
+        active.region = replace(active.region, rounds_search=True)
+        pairs = int(gamma * attempts.shape[1] + 1e-9) // 2
         for step in range(pairs + 1):
-            if not batch.shrink(now=step == 0):
+            if not active.drop_finished(now=step == 0):
                 break
-            ascent = engine.ascent(_log_odds, batch.x_adv, batch.labels, batch.needed)
-            batch.finish(ascent.success, (found, batch.x_adv))
-            if step == pairs:
-                batch.finish(batch.running, *failures())
-                break
-            moved = jsma_step_(
-                batch.x_adv,
-                batch.clean,
-                ascent.gradient,
-                theta=theta,
-                bounds=problem.bounds,
-                mask=batch.mask,
-            )
-            batch.finish(~moved, *failures())
-        return problem.result(found) if keep_failures else goal.confirmed(found, stretches=(1.0,))
-
-
-def _log_odds(logits: Tensor, targets: Tensor, needed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    return attack_loss(logits, targets, kind="log_odds", targeted=True, confidence=needed)
+            value, gradient, verdict = active.ascent(log_odds)
+            active.keep_best(value, verdict, latest=True)
+            region = active.region
+            limits = dict(theta=theta, bounds=region.bounds, mask=region.mask)
+            active.finish(~jsma_step_(active.x_adv, region.clean, gradient, **limits))  # type: ignore[arg-type]
+        context.verify(outcome := active.outcome())
+        attempts[samples] = outcome.points
+        return context.result(attempts if keep_failures else None)

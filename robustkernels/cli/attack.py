@@ -6,24 +6,24 @@ from typing import Any
 
 import torch
 
-from robustkernels import attacks
 from robustkernels._utils.tables import format_table
+from robustkernels.attacks import ATTACKS
+from robustkernels.attacks.public import Shared
 from robustkernels.cli import inputs
 from robustkernels.cli.outputs import check_outputs, output_path
 from robustkernels.data.npz import EXAMPLES_KIND, write_npz
-from robustkernels.evaluation.one_attack import run_attack
+from robustkernels.evaluation.accuracy import run_attacks
 
 HELP = "Run one attack on a data set, and save the adversarial examples."
 
-_ATTACKS = {n: f for n in attacks.__all__ if inspect.isfunction(f := getattr(attacks, n))}
-_NOT_SETTINGS = ("bounds", "mask", "generator", "options", "targeted")
+_NOT_SETTINGS = (*Shared.__annotations__, "targeted")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     inputs.add_model_and_data(parser)
     inputs.add_threat(parser)
     add = parser.add_argument
-    add("--attack", choices=list(_ATTACKS), default="apgd", help="default: apgd")
+    add("--attack", choices=list(ATTACKS), default="apgd", help="default: apgd")
     add("--eps", type=inputs.number, help="the radius, such as 8/255, for attacks that have one")
     add("--norm", choices=["linf", "l2"], help="default: the attack's own")
     add("--steps", type=inputs.count, help="default: the attack's own")
@@ -38,38 +38,42 @@ def run(arguments: argparse.Namespace) -> None:
     model, data, threat = inputs.read_model_and_data(arguments)
     generator = torch.Generator().manual_seed(arguments.seed)
 
-    def attack(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-        aim = y if arguments.target is None else torch.full_like(y, arguments.target)
-        function = _ATTACKS[arguments.attack]
-        return function(model, x, aim, generator=generator, **threat, **keywords)
+    def attack(model: Any, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        labels = y if arguments.target is None else torch.full_like(y, arguments.target)
+        function = ATTACKS[arguments.attack]
+        return function(model, x, labels, generator=generator, **threat, **keywords)
 
-    result = run_attack(
+    result = run_attacks(
         model,
         data,
-        attack,
+        [attack],
         device=inputs.read_device(arguments),
         batch_size=arguments.batch_size,
         keep_examples=bool(arguments.output),
-        progress=not arguments.quiet,
+        progress=not arguments.quiet and "attack",
+        owner="attack",
     )
+    clean, robust = (count / len(result.labels) for count in result.correct_counts())
+    predictions = result.attacked[:, 0]
     rows = [
         ["images", f"{len(result.labels):,}"],
-        ["clean accuracy", f"{result.clean_accuracy:.2%}"],
-        [f"accuracy under {arguments.attack}", f"{result.accuracy:.2%}"],
+        ["clean accuracy", f"{clean:.2%}"],
+        [f"accuracy under {arguments.attack}", f"{robust:.2%}"],
     ]
     if arguments.target is not None:
-        rows.append([f"in class {arguments.target}", f"{result.share_in(arguments.target):.2%}"])
+        reached = (predictions == arguments.target).double().mean()
+        rows.append([f"in class {arguments.target}", f"{reached:.2%}"])
     rows += [[f"median {norm} of the fooled", f"{d:.4g}"] for norm, d in result.medians().items()]
     try:  # Saved first, as a closed pipe ends the command. Printed also if the file fails.
-        if arguments.output:
-            arrays = dict(x=result.adversarial, y=result.labels, prediction=result.predictions)
+        if result.examples is not None:
+            arrays = dict(x=result.examples[:, 0], y=result.labels, prediction=predictions)
             write_npz(arguments.output, EXAMPLES_KIND, **arrays)
     finally:
         print(format_table(rows, "<>"), flush=True)
 
 
 def _keywords(arguments: argparse.Namespace) -> dict[str, Any]:
-    name, parameters = arguments.attack, inspect.signature(_ATTACKS[arguments.attack]).parameters
+    name, parameters = arguments.attack, inspect.signature(ATTACKS[arguments.attack]).parameters
     settable = {
         key: parameter
         for key, parameter in parameters.items()

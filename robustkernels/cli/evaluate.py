@@ -4,12 +4,16 @@ import argparse
 import os
 from pathlib import Path
 
+import torch
+
+from robustkernels.attacks import EngineOptions
 from robustkernels.cli import inputs
 from robustkernels.cli.outputs import check_outputs, output_path
 from robustkernels.data.npz import EXAMPLES_KIND, write_npz
 from robustkernels.evaluation import PROTOCOLS, evaluate, plot_curve, plot_examples
 from robustkernels.evaluation.plots import FIGURE_KIND, check_can_plot
 from robustkernels.evaluation.report import REPORT_KIND
+from robustkernels.evaluation.stages import NAMES, read_attacks
 
 HELP = "Measure a model's robust accuracy, and say whether the figure can be trusted."
 
@@ -28,6 +32,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="such as 8/255; several give a curve",
     )
     add("--norm", choices=["linf", "l2"], default="linf", help="default: linf")
+    add(
+        "--attacks",
+        nargs="+",
+        metavar="ATTACK",
+        help=f"in order: {', '.join(NAMES)}, or module:function",
+    )
+    add("--precision", choices=["bfloat16", "float16"], help="of the search; default: the model's")
     add("--protocol", choices=list(PROTOCOLS), default="schedule", help="default: our own schedule")
     add(
         "--resume", type=Path, metavar="DIR", help="keep finished batches here, and skip those kept"
@@ -43,6 +54,9 @@ def run(arguments: argparse.Namespace) -> None:
     check_outputs(arguments, output=REPORT_KIND, examples=EXAMPLES_KIND, **figures)
     for path in filter(None, (arguments.plot_curve, arguments.plot_examples)):
         check_can_plot(path)
+    attacks = read_attacks(
+        arguments.attacks and [inputs.load_object(a) if ":" in a else a for a in arguments.attacks]
+    )
     model, data, threat = inputs.read_model_and_data(arguments)
     shown = _IMAGES_TO_PLOT_FROM if arguments.plot_examples else 0
     report = evaluate(
@@ -51,7 +65,11 @@ def run(arguments: argparse.Namespace) -> None:
         eps=arguments.eps,
         norm=arguments.norm,
         **threat,
+        attacks=attacks,
         protocol=arguments.protocol,
+        options=EngineOptions(
+            precision=arguments.precision and getattr(torch, arguments.precision)
+        ),
         seed=arguments.seed,
         batch_size=arguments.batch_size,
         keep_examples=True if arguments.examples else shown,

@@ -17,7 +17,7 @@ from robustkernels._utils.modules import unwrap_model
 from robustkernels.data import NAMES, DataSource, ImageFolder, ImageSet, load_named, load_npz
 from robustkernels.data.classes import ORDERS, preprocessing_of
 from robustkernels.data.npz import LAYOUTS, layout_hint
-from robustkernels.engine.outputs import checked_scores
+from robustkernels.engine.classifier import Classifier
 from robustkernels.models import load_checkpoint, load_weights
 
 Values = list[float] | Path
@@ -184,14 +184,14 @@ def read_model_and_data(
 def check_fits(model: nn.Module, image: Tensor, data: str) -> int:
     """Returns the number of classes that the model gives for such an image."""
     try:
-        with torch.no_grad():
-            output = model(torch.stack([image] * 2))
+        with Classifier(model).lent() as classifier:
+            classifier.predict(torch.stack([image] * 2))
     except Exception as error:
         raise ValueError(
             f"the model fails on the images of {data}, which are {image.dtype} of shape "
             f"{list(image.shape)}: {error}{layout_hint(image.shape)}"
         ) from error
-    return checked_scores("the model", output, 2).shape[1]
+    return classifier.classes
 
 
 def read_model(arguments: argparse.Namespace) -> nn.Module:

@@ -49,7 +49,9 @@ def as_labels(y: Any, count: int) -> Tensor:
     if labels.ndim > 1 and labels.shape[1:].numel() != 1:
         raise _not_indices(f"of shape {shape}")
     if labels.numel() != count:
-        raise ValueError(f"{count} inputs but {labels.numel()} labels: y must have shape [{count}]")
+        raise ValueError(
+            f"{count} inputs but {labels.numel()} labels: give one class index per sample"
+        )
     if labels.is_floating_point() and not bool((labels.frac() == 0).all()):
         raise _not_indices("fractions or NaN")
     return (labels if labels.ndim == 1 else labels.reshape(count)).long()
@@ -110,8 +112,8 @@ def _label_tensor(y: Any) -> Tensor:
     return torch.from_numpy(array.astype("f8" if array.dtype.kind == "f" else "i8", order="C"))
 
 
-def _not_indices(found: str) -> ValueError:
-    return ValueError(
-        f"labels must be class indices, one for each input, not {found}. "
+def _not_indices(found: str) -> TypeError:
+    return TypeError(
+        f"labels must be class indices, not soft labels, but are {found}. "
         "For soft or one-hot labels, pass y.argmax(1)"
     )

@@ -1,6 +1,7 @@
 """One way to read every kind of labelled data."""
 
 import copy
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from functools import partial
 from typing import Any
@@ -22,6 +23,8 @@ from robustkernels.data.conversion import LABEL_KEYS, Batch, as_batch, collate, 
 from robustkernels.data.fingerprint import digest, fingerprint_of_batches, fingerprint_of_samples
 from robustkernels.data.image_folder import ImageFolder
 from robustkernels.data.image_set import ImageSet, Splits, split_indices
+
+_MOST_WORKERS = 8
 
 
 class DataSource:
@@ -84,6 +87,26 @@ class DataSource:
         rows = range(len(self.data))
         cuts = [rows[start : start + size] for start in rows[::size]]
         return _with_own_generator(self.take(cuts, workers, pin_memory))
+
+    def loading_for(
+        self, device: torch.device | None, workers: int | None = None
+    ) -> tuple[int, bool]:
+        """The ``workers`` and ``pin_memory`` that keep a device fed with image files.
+
+        Args:
+            device: where the batches will go.
+            workers: the caller's choice, if any.
+        """
+        origin = self.data
+        while isinstance(origin, Subset):
+            origin = origin.dataset
+        # Other data sets may hold what a worker cannot share, such as tensors on a GPU.
+        decodes_files = isinstance(origin, ImageFolder) or hasattr(origin, "loader")
+        pins = decodes_files and device is not None and device.type == "cuda"
+        if workers is None:
+            workers = min(_MOST_WORKERS, (os.cpu_count() or 1) // 2) if pins else 0
+        check_counts("data", 0, workers=workers)
+        return workers, pins
 
     def take(
         self, rows: Iterable[Sequence[int] | Tensor], workers: int = 0, pin_memory: bool = False

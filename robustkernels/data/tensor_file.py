@@ -59,10 +59,10 @@ class TensorFormat:
     def record(self, header: Mapping[str, str], path: Location) -> Any:
         if header.get("format") != self.name or "record" not in header:
             raise ValueError(f"{path} is a safetensors file, but not a {self.name}")
-        if header.get("version") != str(self.version):
+        if header.get("version") not in [str(n) for n in range(1, self.version + 1)]:
             raise ValueError(
                 f"{path} is a {self.name} of version {header.get('version')}, "
-                f"and this release reads version {self.version}"
+                f"and this release reads up to version {self.version}"
             )
         try:
             return json.loads(header["record"])

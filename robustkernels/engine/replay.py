@@ -1,46 +1,62 @@
 """Replays a function of a batch as a CUDA graph, which saves launching its kernels one by one."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from robustkernels._utils.torch_private import copy_all_
+
 Batched = Callable[..., tuple[Tensor, ...]]
 
 
-def capture(run: Callable[[], tuple[Tensor, ...]]) -> tuple[Callable[[], None], tuple[Tensor, ...]]:
-    """A function that replays `run`, and the tensors that each replay fills."""
-    side = torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        run()  # Libraries choose algorithms and allocate on first use, which a capture forbids.
-    torch.cuda.current_stream().wait_stream(side)
+def can_capture(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def capture(
+    run: Callable[[], tuple[Tensor, ...]], pool: Any = None
+) -> tuple[Any, tuple[Tensor, ...]]:
+    """A graph whose `replay` repeats `run`, and the tensors that each replay fills.
+
+    `run` must have run once: libraries choose algorithms and allocate on first use, which a
+    capture forbids. Graphs that share a `pool` overwrite each other's results.
+    """
     graph = torch.cuda.CUDAGraph()
     # Thread-local, so that a data loader's pinning thread does not abort the capture.
-    with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
+    with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
         outputs = run()
-    return graph.replay, outputs
+    return graph, outputs
 
 
-class Replay:
-    """`function`, for tensors whose first dimension is the batch.
+class Replays:
+    """A graph for each key and batch size, captured when that pass runs a second time.
 
-    A smaller batch reuses the graph, with stale rows as padding, until it is half the size.
+    It holds no function, so no reference cycle keeps a graph alive until some later capture.
     """
 
-    def __init__(self, function: Batched) -> None:
-        self._function = function
-        self._inputs: list[Tensor] = []
-        self._graph: tuple[Callable[[], None], tuple[Tensor, ...]] | None = None
+    def __init__(self) -> None:
+        self._graphs: dict[object, tuple[Any, list[Tensor], tuple[Tensor, ...]] | None] = {}
+        self._pool = None
 
-    def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        count = len(inputs[0])
-        if self._graph is None or not count <= len(self._inputs[0]) < 2 * count:
-            self._graph = None  # Frees the old graph's memory first.
-            self._inputs = [tensor.clone() for tensor in inputs]
-            self._graph = capture(lambda: self._function(*self._inputs))
-        for static, tensor in zip(self._inputs, inputs, strict=True):
-            static[:count].copy_(tensor)
-        replay, outputs = self._graph
-        replay()
-        return tuple(output[:count].clone() for output in outputs)
+    def run(self, key: object, function: Batched, *inputs: Tensor) -> tuple[Tensor, ...]:
+        key = key, *(tensor.shape for tensor in inputs)
+        if key not in self._graphs:
+            self._graphs[key] = None
+            return function(*inputs)
+        if (captured := self._graphs[key]) is None:
+            statics = [tensor.clone() for tensor in inputs]
+            graph, outputs = capture(lambda: function(*statics), self._pool)
+            self._graphs[key], self._pool = (graph, statics, outputs), graph.pool()
+        else:
+            graph, statics, outputs = captured
+            copy_all_(statics, list(inputs))
+        graph.replay()
+        results = [torch.empty_like(output) for output in outputs]
+        copy_all_(results, list(outputs))
+        return tuple(results)
+
+    def clear(self) -> None:
+        self._graphs.clear()
+        self._pool = None

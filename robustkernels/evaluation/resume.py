@@ -2,54 +2,53 @@
 
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from robustkernels._utils.files import Location
+from robustkernels._utils.identity import check_same
 from robustkernels.data.tensor_file import TensorFormat
-from robustkernels.evaluation.chunk import ChunkResult
+from robustkernels.evaluation.chunks import Chunk, ChunkResult
+from robustkernels.evaluation.fingerprint import Fingerprint
 from robustkernels.evaluation.settings import Settings
-from robustkernels.evaluation.stream import Chunk
 
-_FORMAT = TensorFormat("robustkernels evaluation chunk", 1)
-# A model is known by its logits, as it may be any function. Another device rounds them otherwise.
-_FINGERPRINT_ROWS = 16
-_SAME_LOGITS = 1e-3
+_FORMAT = TensorFormat("robustkernels evaluation chunk", 2)
+_LOGIT_ROWS = 16
+_EXAMPLES = ("images", "adversarial")
 
 
 class ChunkStore:
-    def __init__(self, folder: Location, settings: Settings) -> None:
-        self.folder = Path(folder).expanduser()
+    def __init__(self, folder: Location, settings: Settings, model: Fingerprint) -> None:
+        self.folder, self._model = Path(folder).expanduser(), model
         self.folder.mkdir(parents=True, exist_ok=True)
-        self.settings = settings.record() | {"keep_examples": str(settings.keep_examples)}
-
-    def save(self, chunk: Chunk, logits: Tensor, result: ChunkResult) -> None:
-        record = {"settings": self.settings, "data": chunk.digest(), "result": result.record}
-        _FORMAT.write(
-            self._path(chunk), {"logits": logits[:_FINGERPRINT_ROWS], **result.examples}, record
-        )
+        self._settings = settings.identity()
+        self._logits: dict[int, Tensor] = {}
 
     def load(self, chunk: Chunk, logits: Tensor) -> ChunkResult | None:
+        """Every chunk comes here, with its clean logits, before it is saved."""
+        logits = logits[:_LOGIT_ROWS].to("cpu", copy=True)
         if not self._path(chunk).exists():
+            self._logits[chunk.first_index] = logits
             return None
         tensors, record = _FORMAT.read(self._path(chunk))
-        for name, value in self.settings.items():
-            if (saved := record["settings"].get(name)) != value:
-                raise self._mismatch(f"{name}={saved}, not {value}")
+        examples = {name: tensors.pop(name) for name in _EXAMPLES if name in tensors}
+        owner = f"evaluate: resume in a new folder, as the run in {self.folder}"
+        check_same(record["settings"], self._settings, owner)
         if record["data"] != chunk.digest():
-            raise self._mismatch("other data, or the same in another order")
-        before, now = tensors.pop("logits").nan_to_num(0, 0, 0), logits[:_FINGERPRINT_ROWS].cpu()
-        slack = _SAME_LOGITS * float(before.abs().max())
-        if before.shape != now.shape or not torch.allclose(
-            now.nan_to_num(0, 0, 0), before, 0, slack
-        ):
-            raise self._mismatch("another model")
-        return ChunkResult(record["result"], tensors)
+            raise ValueError(f"{owner} has other data, or the same in another order")
+        present = Fingerprint(self._model.digests, {"logits": logits, **self._model.responses})
+        if part := Fingerprint(record.get("model", {}), tensors).difference(present):
+            raise ValueError(f"{owner} has another model, which differs in its {part}")
+        result = record["result"]
+        if "model" not in record:  # Version 1, in which only Square was black-box.
+            result["evidence"]["black_box"] = result["samples"]["stage"].count("square")
+        return ChunkResult(result, examples)
+
+    def save(self, chunk: Chunk, result: ChunkResult) -> None:
+        record = {"settings": self._settings, "data": chunk.digest(), "model": self._model.digests}
+        tensors = {"logits": self._logits.pop(chunk.first_index), **self._model.responses}
+        _FORMAT.write(
+            self._path(chunk), tensors | result.examples, record | {"result": result.record}
+        )
 
     def _path(self, chunk: Chunk) -> Path:
         return self.folder / f"from-{chunk.first_index:09d}.safetensors"
-
-    def _mismatch(self, difference: str) -> ValueError:
-        return ValueError(
-            f"evaluate: {self.folder} holds a run with {difference}; resume in a new folder"
-        )

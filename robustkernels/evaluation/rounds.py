@@ -1,25 +1,25 @@
-"""The rounds of restarts. Later rounds take only the samples that are nearer to falling."""
+"""The rounds of restarts. Later rounds take only the samples that are nearer to being fooled."""
 
 from typing import NamedTuple
 
 
-class Run(NamedTuple):
+class Restart(NamedTuple):
     start: str  # One of `STARTS`.
-    rank: int  # Of its rival, from the nearest on. For "fab", from the likeliest on.
+    rank: int  # Of its target class, from the nearest on. For "fab", from the likeliest on.
 
 
 class Round(NamedTuple):
     """A run is made only if its gap is below `widest_gap`, and below `spreads` spreads."""
 
-    runs: list[Run]
+    runs: list[Restart]
     steps: int
     widest_gap: float
     spreads: float | None = 6
     loss: str = "margin"
 
 
-def _runs(start: str, *ranks: int) -> list[Run]:
-    return [Run(start, rank) for rank in ranks]
+def _runs(start: str, *ranks: int) -> list[Restart]:
+    return [Restart(start, rank) for rank in ranks]
 
 
 _MIXED = [*_runs("blocks", 0, 1), *_runs("kick", 0)]

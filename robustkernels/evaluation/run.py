@@ -5,34 +5,40 @@ import hashlib
 import itertools
 import platform
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor
 
-from robustkernels._utils.distributed import joined_ranks
+from robustkernels._utils.distributed import Ranks, joined_ranks
 from robustkernels._utils.files import Location
 from robustkernels._utils.modules import Model
-from robustkernels._utils.seeds import seeded
+from robustkernels._utils.seeds import seed_for, seeded
 from robustkernels._utils.torch_private import untraced
-from robustkernels.attacks.engine import EngineOptions, open_engine
-from robustkernels.attacks.keyed_noise import derived_seed
-from robustkernels.attacks.problem import Bounds, Budget
-from robustkernels.data import Data
+from robustkernels.attacks import AttackContext, EngineOptions, ThreatModel, open_attack
+from robustkernels.attacks.noise import Noise
+from robustkernels.attacks.threat import Bounds, Numbers
+from robustkernels.data import Data, DataSource
+from robustkernels.engine.backends import repeatable
+from robustkernels.engine.classifier import Classifier
+from robustkernels.evaluation import fingerprint
 from robustkernels.evaluation.checks import warnings_from
-from robustkernels.evaluation.chunk import ChunkResult, ChunkRun
+from robustkernels.evaluation.chunks import Chunk, ChunkResult, chunks, pools
+from robustkernels.evaluation.pool import PoolRun
 from robustkernels.evaluation.report import Report, Samples, Stage
 from robustkernels.evaluation.resume import ChunkStore
-from robustkernels.evaluation.settings import Settings, read_example_count, read_radii
-from robustkernels.evaluation.stream import Chunk, chunks, known_length
+from robustkernels.evaluation.settings import Settings
+from robustkernels.evaluation.stages import Attack, read_attacks
 from robustkernels.native import __version__
 
+_ALONE = "or pass share=False to evaluate on each rank alone"
 _OTHER_DATA = (
     "evaluate: the ranks see different data or settings. Give each the whole set in one order, "
-    "with no shuffling or DistributedSampler, or pass share=False to evaluate on each rank alone"
+    f"with no shuffling or DistributedSampler, {_ALONE}"
 )
-_PASSES_PER_SAMPLE = 100  # Roughly, for the engine to weigh its set-up against.
 
 
 @untraced
@@ -40,9 +46,13 @@ def evaluate(
     model: Model,
     data: Data,
     *,
-    eps: Budget,
+    eps: Numbers,
     norm: str = "linf",
     bounds: Bounds = (0, 1),
+    mask: Tensor | None = None,
+    scale: Numbers | None = None,
+    levels: int | None = None,
+    attacks: Sequence[Attack] | None = None,
     protocol: str = "schedule",
     seed: int = 0,
     batch_size: int = 256,
@@ -50,84 +60,171 @@ def evaluate(
     resume: Location | None = None,
     share: bool = True,
     device: torch.device | str | None = None,
+    workers: int | None = None,
     options: EngineOptions | None = None,
     progress: bool = True,
 ) -> Report:
     """Clean and robust accuracy, by the worst case for each sample over several attacks.
 
     Args:
-        data: ``(images, labels)``, a ``Dataset`` or a ``DataLoader``. It is read a chunk at a time.
+        model: any callable from a batch to class scores.
+        data: whatever ``rk.data.DataSource`` takes, such as ``(images, labels)`` or a loader.
         eps: the radius, or a list of radii for an accuracy curve.
-        protocol: "schedule", our own, or "autoattack", the published standard one.
+        norm: "linf" or "l2".
+        bounds: None, or two sides: each None, a number, or one per channel or per feature.
+        mask: broadcasts to one sample, or has a row for each. Features where it is 0 do not change.
+        scale: broadcasts to one sample. Perturbations are measured after division by it.
+        levels: examples take only so many values between the bounds: 256 for 8-bit images.
+        attacks: what runs, in order: "default", the name of one of ``rk.attacks``, or any function
+            ``attack(model, x, y, *, eps, norm, bounds, **more)``, whose results are verified.
+        protocol: what "default" is: "schedule", our own, or "autoattack", the published standard.
+        seed: keys all noise, together with each sample's place in the data.
         batch_size: the samples in a chunk, and the most that the model sees at once.
         keep_examples: whether to keep the adversarial examples, or for how many samples.
         resume: a folder that keeps each finished chunk. The same call then skips those.
-        share: under torchrun or in a process group, every rank must make this call, works on its
-            share of the chunks, and gets the whole report. False evaluates on this rank alone.
+        share: under torchrun or in a process group, every rank makes this call, works on its share
+            of the chunks, and gets the whole report. False evaluates on this rank alone.
         device: where the chunks go. By default that of the model's weights, or else of the data.
+        workers: processes that decode image files. By default a few for a GPU, and else none.
+        options: how to run the model.
+        progress: whether to show a progress bar.
     """
     from tqdm.auto import tqdm
 
-    radii, kept = read_radii(eps), read_example_count(keep_examples)
     settings = Settings(
-        protocol, radii, norm, bounds, seed, batch_size, kept, options or EngineOptions()
+        protocol=protocol,
+        attacks=read_attacks(attacks),
+        eps=eps,
+        threat=ThreatModel(norm=norm, bounds=bounds, mask=mask, scale=scale, levels=levels),
+        seed=seed,
+        batch_size=batch_size,
+        keep_examples=keep_examples,
+        options=options or EngineOptions(),
     )
-    stream, results = chunks(data, batch_size), []
-    store = None if resume is None else ChunkStore(resume, settings)
-    device = _device_of(model) if device is None else torch.device(device)
-    with joined_ranks(share) as ranks:
-        seen = hashlib.blake2b(repr(settings.record()).encode() if ranks.count > 1 else b"")
+    classifier = Classifier(model, "evaluate")
+    source = DataSource(data, classifier.dtype)
+    device = classifier.device if device is None else torch.device(device)
+    stream = chunks(source, batch_size, device, workers)
+    with joined_ranks(share) as ranks, torch.inference_mode(False), classifier.lent(), repeatable():
         hidden = not progress or ranks.rank > 0
-        with tqdm(desc="evaluate", total=known_length(data), unit="image", disable=hidden) as bar:
+        with tqdm(desc="evaluate", total=source.length, unit="image", disable=hidden) as bar:
+            job = _Job(classifier, settings, device, ranks, bar)
+            results = job.run(stream, source.length, resume)
+    place = {"device": str(job.device), "ranks": ranks.count, "fast_copy": job.fast_copy}
+    return _merged(results, settings, place)
+
+
+@dataclass
+class _Job:
+    classifier: Classifier
+    settings: Settings
+    device: torch.device | None
+    ranks: Ranks
+    bar: Any
+    fast_copy: str = "not used: nothing was left to attack"
+
+    def run(
+        self, stream: Iterator[Chunk], length: int | None, resume: Location | None
+    ) -> list[ChunkResult]:
+        first: list[Chunk] = []
+
+        def look() -> tuple[object, fingerprint.Fingerprint]:
+            """Most mistakes show in the first chunk, before any work is wasted."""
+            first.extend(itertools.islice(stream, 1))
+            if not first:
+                raise ValueError("evaluate: the data is empty")
+            _, x, y = first[0]
+            self.device = self.device or x.device
+            self.settings.check_against(x, length)
+            identity = self.ranks.count > 1 and (first[0].digest(), self.settings.identity())
+            with self._opened(
+                [Chunk(0, x[: fingerprint.SAMPLES], y[: fingerprint.SAMPLES])]
+            ) as context:
+                return identity, fingerprint.first_look(context)
+
+        looks = self.ranks.each(look)
+        for identity, model in looks[1:]:
+            if identity != looks[0][0]:
+                raise ValueError(_OTHER_DATA)
+            if part := model.difference(looks[0][1]):
+                raise ValueError(
+                    f"evaluate: the ranks' models differ in their {part}. Make them equal, "
+                    + _ALONE
+                )
+        shares = self.ranks.each(
+            lambda: self._share(itertools.chain(first, stream), resume, looks[0][1])
+        )
+        if any(seen != shares[0][0] for seen, _ in shares):
+            raise ValueError(_OTHER_DATA)
+        return [result for _, results in shares for result in results]
+
+    def _share(
+        self, stream: Iterator[Chunk], resume: Location | None, model: fingerprint.Fingerprint
+    ) -> tuple[bytes, list[ChunkResult]]:
+        """A digest of all the data if there are other ranks, and this rank's results."""
+        store = None if resume is None else ChunkStore(resume, self.settings, model)
+        seen, results = hashlib.blake2b(), []
+
+        def unfinished() -> Iterator[Chunk]:
             for number, chunk in enumerate(stream):
-                if ranks.count > 1:
+                if self.ranks.count > 1:
                     seen.update(chunk.digest().encode())
-                if number == 0:  # Most mistakes show at once, before any work is wasted.
-                    ranks.check_same(seen.digest(), _OTHER_DATA)
-                if number % ranks.count == ranks.rank:
-                    results.append(
-                        _evaluate_chunk(model, chunk, settings, device, store, bar.set_postfix_str)
-                    )
-                bar.update(len(chunk.y))
-            bar.set_postfix_str("")
-        ranks.check_same(seen.digest(), _OTHER_DATA)
-        results = list(itertools.chain(*ranks.gather(results)))
-    if not results:
-        raise ValueError("evaluate: the data is empty")
-    return _merged(
-        results, settings, {"device": str(device or chunk.x.device), "ranks": ranks.count}
-    )
+                if number % self.ranks.count == self.ranks.rank:
+                    if store is None or not (result := self._stored(store, chunk)):
+                        yield chunk
+                        continue
+                    results.append(result)
+                self.bar.update(len(chunk.y))
 
+        for pool in pools(unfinished(), start_small=store is not None):
+            for chunk, result in zip(pool, self._attack(pool), strict=True):
+                results.append(result)
+                if store:
+                    store.save(chunk, result)
+        self.bar.set_postfix_str("")
+        return seen.digest(), results
 
-def _device_of(model: Model) -> torch.device | None:
-    owner = getattr(model, "__self__", model)
-    if not isinstance(owner, nn.Module):
-        return None
-    return next((t.device for t in itertools.chain(owner.parameters(), owner.buffers())), None)
+    def _stored(self, store: ChunkStore, chunk: Chunk) -> ChunkResult | None:
+        with self._opened([chunk]) as context:
+            return store.load(chunk, context.clean_logits)
 
+    def _attack(self, pool: list[Chunk]) -> list[ChunkResult]:
+        counted = 0
 
-def _evaluate_chunk(
-    model: Model,
-    chunk: Chunk,
-    settings: Settings,
-    device: torch.device | None,
-    store: ChunkStore | None,
-    announce: Callable[[str], object],
-) -> ChunkResult:
-    x = chunk.x.to(device)
-    region: dict[str, Any] = {"bounds": settings.bounds, "mask": None, "options": settings.options}
-    with (
-        seeded(derived_seed(settings.seed, chunk.first_index), x.device),  # For a randomised model.
-        torch.autocast(x.device.type, enabled=False),
-        open_engine("evaluate", model, x, chunk.y, passes=_PASSES_PER_SAMPLE, **region) as engine,
-    ):
-        run = ChunkRun(model, engine, settings, chunk.first_index, announce)
-        if store and (result := store.load(chunk, run.search.clean_logits)):
-            return result
-        result = run.run()
-    if store:
-        store.save(chunk, run.search.clean_logits, result)
-    return result
+        def announce(stage: str, finished: int) -> None:
+            nonlocal counted
+            self.bar.set_postfix_str(stage)
+            self.bar.update(max(finished - counted, 0))
+            counted = max(counted, finished)
+
+        with self._opened(pool) as context:
+            results = PoolRun(context, self.settings, announce).run(pool)
+            if context.engine.copy_status:
+                self.fast_copy = str(context.engine.copy_status)
+        announce("", len(context.samples))
+        return results
+
+    @contextmanager
+    def _opened(self, pool: list[Chunk]) -> Iterator[AttackContext]:
+        settings, indices = self.settings, torch.cat([chunk.indices for chunk in pool])
+        x = torch.cat([chunk.x.to(self.device, non_blocking=chunk.x.is_cpu) for chunk in pool])
+        with ExitStack() as stack:
+            # For a randomised model.
+            stack.enter_context(seeded(seed_for(settings.seed, pool[0].first_index) >> 1, x.device))
+            stack.enter_context(torch.autocast(x.device.type, enabled=False))
+            context = stack.enter_context(
+                open_attack(
+                    *("evaluate", self.classifier, x, torch.cat([chunk.y for chunk in pool])),
+                    eps=settings.radii[0],
+                    options=settings.options,
+                    batch_size=settings.batch_size,
+                    **settings.threat_for(indices, x),
+                )
+            )
+            context.noise = Noise(
+                context.region.clean, keys=indices.to(x.device), seed=settings.seed
+            )
+            yield context
 
 
 def _merged(results: list[ChunkResult], settings: Settings, place: dict[str, Any]) -> Report:
@@ -140,10 +237,10 @@ def _merged(results: list[ChunkResult], settings: Settings, place: dict[str, Any
     for row in (row for record in records for row in record["stages"]):
         total = totals.setdefault((row["eps"], row["name"]), Counter())
         total.update({name: row[name] for name in ("fooled", "seconds", "passes")})
-    stages, standing = [], dict.fromkeys(settings.radii, len(samples))
+    stages, robust = [], dict.fromkeys(settings.radii, len(samples))
     for (eps, name), total in totals.items():
-        standing[eps] -= total["fooled"]
-        stages.append(Stage(eps, name, accuracy=standing[eps] / len(samples), **total))
+        robust[eps] -= total["fooled"]
+        stages.append(Stage(eps, name, accuracy=robust[eps] / len(samples), **total))
 
     evidence = sum((Counter(record["evidence"]) for record in records), Counter[str]())
     kept = [result.examples for result in results if result.examples]
@@ -155,5 +252,5 @@ def _merged(results: list[ChunkResult], settings: Settings, place: dict[str, Any
         "torch": str(torch.__version__),
         "python": platform.python_version(),
     }
-    warnings = warnings_from(evidence, stages)
+    warnings = warnings_from(evidence)
     return Report(settings.record() | place, versions, stages, samples, warnings, **examples)

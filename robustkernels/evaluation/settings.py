@@ -3,77 +3,136 @@
 import dataclasses
 import math
 from dataclasses import dataclass
-from numbers import Integral
+from numbers import Real
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from robustkernels.attacks.engine import EngineOptions
-from robustkernels.attacks.problem import Bounds, Budget
+from robustkernels._utils.checks import check_choice, check_counts
+from robustkernels._utils.identity import identity_of
+from robustkernels.attacks import EngineOptions, ThreatModel
+from robustkernels.attacks.threat import PER_FEATURE, Numbers
+from robustkernels.evaluation.stages import DEFAULT, Attack, name_of
 
 # The schedule's number goes up whenever a change to it can move a figure.
 PROTOCOLS = {"schedule": "robustkernels schedule 1", "autoattack": "AutoAttack (standard)"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Settings:
     protocol: str
-    radii: list[float]  # From the largest down, the order in which they are attacked.
-    norm: str
-    bounds: Bounds
+    attacks: list[Attack]
+    eps: Numbers
+    threat: ThreatModel
     seed: int
     batch_size: int
-    keep_examples: float  # How many, from the first sample on.
+    keep_examples: bool | int
     options: EngineOptions
 
     def __post_init__(self) -> None:
-        if self.protocol not in PROTOCOLS:
-            raise ValueError(
-                f"evaluate: protocol must be one of {tuple(PROTOCOLS)}, not {self.protocol!r}"
-            )
-        for name, least in (("seed", 0), ("batch_size", 1)):
-            value = getattr(self, name)
-            if not isinstance(value, Integral) or int(value) < least:
-                raise ValueError(f"evaluate: {name} must be an integer >= {least}, not {value!r}")
+        check_choice("evaluate", "protocol", self.protocol, PROTOCOLS)
+        check_counts("evaluate", 0, seed=self.seed, keep_examples=self.keep_examples)
+        check_counts("evaluate", 1, batch_size=self.batch_size)
         if not self.options.eval_mode:
             raise ValueError("evaluate: the model always runs in eval mode; leave eval_mode on")
+        if self.protocol != "schedule" and DEFAULT not in self.attacks:
+            raise ValueError(
+                f'evaluate: protocol says what "{DEFAULT}" is, which attacks leaves out'
+            )
+        try:
+            given = torch.as_tensor(self.eps, dtype=torch.float64)
+        except (TypeError, ValueError) as error:
+            raise TypeError(
+                f"evaluate: eps must be a number or a list of them, not {self.eps!r}"
+            ) from error
+        if given.dim() > 1 and given.numel() > 1:
+            raise ValueError(
+                f"evaluate: eps must be a radius or a list of radii, but has shape "
+                f"{tuple(given.shape)}. {PER_FEATURE}"
+            )
+        if not self.radii or not all(0 <= radius < math.inf for radius in self.radii):
+            raise ValueError(
+                f"evaluate: eps must be one or more finite numbers >= 0, not {self.eps!r}"
+            )
+
+    @property
+    def radii(self) -> list[float]:
+        """From the largest down, the order in which they are attacked."""
+        return sorted(set(self._given_radii), reverse=True)
+
+    @property
+    def _given_radii(self) -> list[float]:
+        return torch.as_tensor(self.eps, dtype=torch.float64).flatten().tolist()
+
+    @property
+    def examples_kept(self) -> float:
+        """How many, from the first sample on."""
+        return math.inf if self.keep_examples is True else int(self.keep_examples)
+
+    def check_against(self, x: Tensor, samples: int | None) -> None:
+        """`x` is the first batch, and `samples` how many there are in all, if that is known."""
+        given, bounds = self._given_radii, self.threat.bounds
+        # A sorted list is a curve, unless the features have ranges of their own.
+        is_curve = isinstance(self.eps, list | tuple) and self.radii in (given, given[::-1])
+        share_a_range = bounds is not None and all(isinstance(side, Real) for side in bounds)
+        if x.shape[1:] == (len(given),) != (1,) and not (is_curve and share_a_range):
+            raise ValueError(
+                f"evaluate: eps has one number for each of the {len(given)} features, so it is not "
+                f"taken for radii. {PER_FEATURE}. For a curve, add a radius, such as 0"
+            )
+        if self._has_mask_rows(x) and samples not in (None, len(self.threat.mask)):
+            raise ValueError(
+                f"evaluate: the mask has {len(self.threat.mask)} rows for {samples} samples"
+            )
+
+    def threat_for(self, indices: Tensor, x: Tensor) -> dict[str, Any]:
+        """An attack's keywords for the batch `x`, which has these places in the data."""
+        parts = dict(vars(self.threat))
+        if self._has_mask_rows(x):
+            if indices.max() >= len(parts["mask"]):
+                raise ValueError(
+                    f"evaluate: the mask has only {len(parts['mask'])} rows, one for each sample"
+                )
+            parts["mask"] = (rows := torch.as_tensor(parts["mask"]))[indices.to(rows.device)]
+        return {name: part for name, part in parts.items() if part is not None or name == "bounds"}
+
+    def _has_mask_rows(self, x: Tensor) -> bool:
+        shape = torch.as_tensor(1 if self.threat.mask is None else self.threat.mask).shape
+        return len(shape) == x.dim() and shape[0] > 1
 
     def record(self) -> dict[str, Any]:
-        """All that can change a result, as JSON."""
-        engine = dataclasses.asdict(self.options)
+        """For the report, as JSON."""
+        engine, threat = dataclasses.asdict(self.options), self.threat
+        names = (
+            PROTOCOLS[self.protocol] if each == DEFAULT else name_of(each) for each in self.attacks
+        )
         return {
-            "protocol": PROTOCOLS[self.protocol],
+            "protocol": " + ".join(names),
             "eps": sorted(self.radii),
-            "norm": self.norm,
-            "bounds": None if self.bounds is None else [_listed(side) for side in self.bounds],
+            "norm": threat.norm,
+            "bounds": None if threat.bounds is None else [_listed(side) for side in threat.bounds],
+            "mask": None if threat.mask is None else identity_of(torch.as_tensor(threat.mask) != 0),
+            "scale": _listed(threat.scale),
+            "levels": None if threat.levels is None else int(threat.levels),
             "seed": int(self.seed),
             "batch_size": int(self.batch_size),
             "engine": engine | {"precision": engine["precision"] and str(engine["precision"])},
         }
 
-
-def read_radii(eps: Budget) -> list[float]:
-    try:
-        radii = torch.as_tensor(eps, dtype=torch.float64).flatten().tolist()
-    except (TypeError, ValueError) as error:
-        raise TypeError(f"evaluate: eps must be a number or a list of them, not {eps!r}") from error
-    if not radii or not all(0 <= radius < math.inf for radius in radii):
-        raise ValueError(f"evaluate: eps must be one or more finite numbers >= 0, not {eps!r}")
-    return sorted(set(radii), reverse=True)
+    def identity(self) -> dict[str, Any]:
+        """All that a resumed run, or another rank, must share."""
+        functions = [identity_of(attack) for attack in self.attacks if callable(attack)]
+        return self.record() | {
+            "attacks": functions or None,
+            "keep_examples": str(self.examples_kept),
+        }
 
 
-def read_example_count(keep_examples: bool | int) -> float:
-    if not isinstance(keep_examples, Integral) or keep_examples < 0:
-        raise ValueError(
-            f"evaluate: keep_examples must be a bool or a count, not {keep_examples!r}"
-        )
-    return math.inf if keep_examples is True else int(keep_examples)
-
-
-def _listed(side: Any) -> Any:
+def _listed(numbers: Any) -> Any:
     """JSON has no infinity, so an open side is null."""
-    if isinstance(side, list):
-        return [_listed(value) for value in side]
-    if isinstance(side, float):
-        return side if math.isfinite(side) else None
-    return _listed(torch.as_tensor(side, dtype=torch.float64).tolist())
+    if isinstance(numbers, list):
+        return [_listed(value) for value in numbers]
+    if numbers is None or isinstance(numbers, float):
+        return numbers if numbers is not None and math.isfinite(numbers) else None
+    return _listed(torch.as_tensor(numbers, dtype=torch.float64).tolist())

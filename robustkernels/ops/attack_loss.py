@@ -5,7 +5,8 @@ from torch import Tensor
 
 from robustkernels.ops import dispatch
 from robustkernels.ops.region import number_or_tensor
-from robustkernels.reference.attack_loss import attack_loss as _reference
+from robustkernels.reference.attack_loss import FOOLED
+from robustkernels.reference.attack_loss import graded_attack_loss as _reference
 
 _kernel = dispatch.kernels.attack_loss.default
 
@@ -38,22 +39,36 @@ def attack_loss(
     `targeted` negates the value. `rivals` names one class for each sample to stand for the others.
     Success means that the margin, negated if `targeted`, exceeds `confidence` plus `tolerance`
     times the larger of its two logits in size. Results are float32 or wider, outside autograd.
+
+    Args:
+        logits: [B, C].
+        labels: the true classes, or the targets if `targeted`.
+        kind: "margin", "log_odds" or "dlr".
+        targeted: whether to move towards `labels`.
+        rivals: a class for each sample to measure the margin against.
+        confidence: the margin that success needs, for all samples or for each.
+        tolerance: the further margin, relative to the logits.
     """
+    value, gradient, verdict = graded_attack_loss(
+        logits, labels, kind, targeted, rivals, confidence, tolerance
+    )
+    return value, gradient, verdict == FOOLED
+
+
+def graded_attack_loss(
+    logits: Tensor,
+    labels: Tensor,
+    kind: str,
+    targeted: bool,
+    rivals: Tensor | None,
+    confidence: float | Tensor,
+    tolerance: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`attack_loss`, with a verdict in place of success. The reference describes its grades."""
     dispatch.require_tensor("attack_loss", "logits", logits)
     dispatch.require_tensor("attack_loss", "labels", labels)
     if not dispatch.has_kernel(logits):
-        return _reference(
-            logits,
-            labels,
-            kind=kind,
-            targeted=targeted,
-            rivals=rivals,
-            confidence=confidence,
-            tolerance=tolerance,
-        )
+        return _reference(logits, labels, kind, targeted, rivals, confidence, tolerance)
     needed = number_or_tensor("attack_loss", "confidence", confidence, logits)
     with torch.no_grad():
-        value, gradient, success = _kernel(
-            logits, labels, kind, targeted, rivals, *needed, tolerance
-        )
-    return value, gradient, success.view(torch.bool)
+        return _kernel(logits, labels, kind, targeted, rivals, *needed, tolerance)

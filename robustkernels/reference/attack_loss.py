@@ -6,6 +6,9 @@ from torch import Tensor
 from robustkernels.reference.common import require, widen
 
 KINDS = ("log_odds", "margin", "dlr")
+# The verdicts, in rising order. MARGINAL is a success so narrow that the rounding of another batch
+# might undo it. A NaN among the logits fools the model, but reaches no target.
+ROBUST, MARGINAL, FOOLED, NOT_A_NUMBER = range(4)
 
 
 def _spread(logits: Tensor, has_target: bool) -> Tensor | float:
@@ -29,6 +32,22 @@ def attack_loss(
     tolerance: float = 0.0,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The value that an attack ascends, its gradient, and whether the attack has succeeded."""
+    value, gradient, verdict = graded_attack_loss(
+        logits, labels, kind, targeted, rivals, confidence, tolerance
+    )
+    return value, gradient, verdict == FOOLED
+
+
+def graded_attack_loss(
+    logits: Tensor,
+    labels: Tensor,
+    kind: str,
+    targeted: bool,
+    rivals: Tensor | None,
+    confidence: float | Tensor,
+    tolerance: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The value, its gradient, and the verdict as a byte."""
     require(kind in KINDS, "attack_loss", f"kind must be one of {KINDS}, not {kind!r}")
     sign = -1 if targeted else 1
     with torch.enable_grad():
@@ -46,10 +65,14 @@ def attack_loss(
         (gradient,) = torch.autograd.grad(value.sum(), z)
     needed = widen(confidence) if isinstance(confidence, Tensor) else confidence
     size = torch.maximum(own.abs(), best_other.abs()).nan_to_num(0, 0)
-    success = sign * (best_other - own) > needed + tolerance * size
+    lead = sign * (best_other - own).detach()
+    wins_tie = sign * (column[:, 0] - others.argmax(1)) > 0  # Of equal logits, the first counts.
+    verdict = torch.where((lead > needed) | ((lead == needed) & wins_tie), MARGINAL, ROBUST)
+    verdict = torch.where(lead > needed + tolerance * size, FOOLED, verdict)
+    verdict = torch.where(z.isnan().any(1), ROBUST if targeted else NOT_A_NUMBER, verdict)
     working = torch.promote_types(logits.dtype, torch.float32)
     return (
         value.detach().to(working).to(logits.device),
         gradient.to(working).to(logits.device),
-        success.to(logits.device),
+        verdict.to(logits.device, torch.uint8),
     )

@@ -19,6 +19,7 @@ from robustkernels._utils.seeds import seeded
 from robustkernels.attacks import fgsm
 from robustkernels.data import ImageSet, Splits
 from robustkernels.evaluation import evaluate
+from robustkernels.evaluation.accuracy import run_attacks
 from robustkernels.models import load_checkpoint
 from robustkernels.native import __version__
 from robustkernels.ops.diversity import logdet_diversity
@@ -143,20 +144,13 @@ class Trial:
 
     def accuracies_under(self, probe: Probe) -> list[float]:
         """Of the attacked images alone, as in the papers: an attack may also mend a mistake."""
-        from tqdm.auto import tqdm
-
-        test = self.lab.test_for(probe)
+        test, label = self.lab.test_for(probe), f"{self.folder.name}: {probe.name}"
 
         def measure() -> list[float]:
-            model, right = self.model, [0] * len(probe.strengths)
-            label, total = f"{self.folder.name}: {probe.name}", len(test) * len(right)
-            bar = tqdm(desc=label, total=total, unit="image", disable=not self.lab.progress)
-            with bar, seeded(self.seed, self.lab.device), torch.no_grad():
-                for x, y in test.batches(_BATCH_SIZE):
-                    for n, attacked in enumerate(probe(model, x, y)):
-                        right[n] += int((model(attacked).argmax(1) == y).sum())
-                        bar.update(len(y))
-            return [count / len(test) for count in right]
+            model, progress = self.model, self.lab.progress and label
+            with seeded(self.seed, self.lab.device):
+                found = run_attacks(model, test, [probe], batch_size=_BATCH_SIZE, progress=progress)
+            return (found.attacked == found.labels[:, None]).double().mean(0).tolist()
 
         settings = probe.settings | {probe.parameter: probe.strengths, "images": len(test)}
         return self._stored(probe.settings["attack"], settings, measure)

@@ -1,5 +1,6 @@
 """Training methods, and the one loop that runs them. See docs/training.md."""
 
+from robustkernels.evaluation.accuracy import accuracy
 from robustkernels.training.adversaries.adversary import Adversary
 from robustkernels.training.adversaries.distributional import Distributional
 from robustkernels.training.adversaries.projected import PGD, FastStep
@@ -21,7 +22,6 @@ from robustkernels.training.methods.information_bottleneck import InformationBot
 from robustkernels.training.methods.losses import CrossEntropy, Diversity
 from robustkernels.training.methods.method import METHODS, Method
 from robustkernels.training.methods.trades import TRADES
-from robustkernels.training.metrics import accuracy
 from robustkernels.training.recipes.named import RECIPES, named_recipe
 from robustkernels.training.recipes.recipe import Recipe
 from robustkernels.training.recipes.train import fit_recipe

@@ -1,10 +1,11 @@
+from contextlib import contextmanager
+
 import pytest
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import robustkernels as rk
-from robustkernels.attacks.engine import open_engine
 from robustkernels.engine.fast_copy import FastCopy
 from robustkernels.engine.stem import Stem
 from robustkernels.ops.attack_loss import attack_loss
@@ -22,9 +23,12 @@ from tests.attacks.kit import (
 )
 
 
+@contextmanager
 def opened(model, x, **options):
-    settings = {"bounds": None, "mask": None, "options": Options(**options), "passes": 1000}
-    return open_engine("test", model, x, None, **settings)
+    with attacks.open_attack(
+        "test", model, x, bounds=None, options=Options(**options), passes=1000
+    ) as context:
+        yield context.engine, context.region.clean, context.samples
 
 
 def checked_copy(model, x, plain=None):
@@ -36,8 +40,8 @@ def checked_copy(model, x, plain=None):
     logits = (plain or model)(leaf)
     value, seed, _ = attack_loss(logits, labels)
     (expected,) = torch.autograd.grad(logits, leaf, seed)
-    with opened(model, x) as engine:
-        ascent = engine.ascent(attack_loss, engine.problem.clean, labels)
+    with opened(model, x) as (engine, rows, samples):
+        ascent = engine.ascent(lambda z, _, y: attack_loss(z, y), rows, samples, labels)
     torch.testing.assert_close(ascent.value, value, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(ascent.gradient, expected.flatten(1), atol=1e-5, rtol=1e-3)
     return engine.fast_copy
@@ -202,9 +206,9 @@ def test_class_gradients_are_the_jacobian(fast):
     unvectorised = randomised(Wired(lambda m, x: m.conv(Unvectorised.apply(x))))
     for model, x in ((models[1], images), (unvectorised, torch.rand(3, 3, 6, 6))):
         jacobian = torch.autograd.functional.jacobian(lambda x, f=model: f(x).sum(0)[:3], x)
-        with opened(model, x, fast=fast) as engine:
+        with opened(model, x, fast=fast) as (engine, rows, samples):
             (found,) = engine.class_gradients(
-                lambda z: (torch.eye(3, z.shape[1]).expand(len(z), -1, -1),), engine.problem.clean
+                lambda z, _: (torch.eye(3, z.shape[1]).expand(len(z), -1, -1),), rows, samples
             )
         torch.testing.assert_close(found, jacobian.transpose(0, 1).flatten(2))
 

@@ -22,7 +22,7 @@ X, Y = torch.linspace(0, 1, 36).view(3, 12), torch.arange(3)
         ({"bounds": ([0, 0], 1)}, ValueError, "per channel"),
         ({"mask": torch.ones(5)}, ValueError, "mask"),
         ({"model": lambda x: (x, x)}, TypeError, "returned a tuple"),
-        ({"model": lambda x: x[:, :1]}, ValueError, "at least 2 classes"),
+        ({"model": lambda x: x[:, :1]}, ValueError, "one logit"),
         ({"model": lambda x: x[:, :2]}, ValueError, "has 2 classes"),
         ({"model": lambda x: x.detach()}, ValueError, "no gradient"),
         (
@@ -54,7 +54,7 @@ def test_every_attack_names_the_cause(name, wrong, error, message):
         ("pgd", {"eps": 0.1, "loss": lambda logits, y: logits}, "one value per sample"),
         ("pgd", {"eps": 0.1, "restarts": 0}, "restarts"),
         ("pgd", {"eps": 0.1, "targeted": True}, "needs target classes"),
-        ("bim", {"eps": 0.1, "loss": "kl", "targeted": True}, "has no target"),
+        ("bim", {"eps": 0.1, "loss": "kl", "targeted": True, "y": Y}, "has no target"),
         ("bim", {"eps": 0.1, "steps": 2.5}, "steps"),
         ("mim", {"eps": 0.1, "decay": -1}, "decay"),
         ("deepfool", {"shortlist": 0}, "shortlist"),

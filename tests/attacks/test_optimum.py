@@ -7,8 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from robustkernels.attacks.gradient import ball_noise
-from tests.attacks.kit import RowwiseNet, Spy, attacks, batch_for
+from tests.attacks.kit import Options, RowwiseNet, Spy, attacks, batch_for
 
 ORDERS = {"linf": (math.inf, 1), "l2": (2, 2)}  # The norm, and its dual.
 
@@ -90,7 +89,8 @@ def test_kl_follows_its_textbook_form_and_leaves_the_flat_start():
 @pytest.mark.parametrize("norm", ORDERS)
 def test_random_starts_fill_the_ball(norm):
     mask = torch.tensor([True, False, True]).expand(20_000, 3)
-    noise = ball_noise(torch.empty(20_000, 3), norm, mask, None)
+    x, y = torch.zeros(20_000, 3), torch.zeros(20_000, dtype=torch.long)
+    noise = attacks.pgd(nn.Identity(), x, y, eps=1, norm=norm, steps=0, mask=mask, bounds=None)
     radii = noise.norm(p=ORDERS[norm][0], dim=1)
     assert radii.max() <= 1 and not noise[:, 1].any()
     assert (radii < 0.5).float().mean() == pytest.approx(0.25, abs=0.01)
@@ -114,7 +114,10 @@ def test_stopping_saves_passes_and_loses_no_success():
     model = RowwiseNet()
     x, y = batch_for(model, 64, 12)
     full, early = Spy(model), Spy(model)
-    hits = model(attacks.bim(full, x, y, eps=0.05, steps=50)).argmax(1) != y
+    hits = (
+        model(attacks.bim(full, x, y, eps=0.05, steps=50, options=Options(fast=False))).argmax(1)
+        != y
+    )
     stopped = attacks.bim(early, x, y, eps=0.05, steps=50, stop_on_success=True)
     assert full.sizes == [64] * 50
     assert 0 < hits.sum() < 48 and (model(stopped).argmax(1) != y)[hits].all()
@@ -128,7 +131,8 @@ def test_a_repeat_ends_a_sample_only_if_it_proves_a_cycle(cause):
     spy = Spy(lambda x: model(x) + 9 * torch.eye(2)[0] + noise.get(cause, int)())
     attack = attacks.mim if cause == "momentum" else attacks.bim
     attack(spy, x, torch.zeros_like(y), eps=0.1, steps=40, stop_on_success=True)
-    assert len(spy.sizes) < 12 if cause == "nothing" else len(spy.sizes) > 40
+    steps = spy.sizes.count(len(x))
+    assert steps < 10 if cause == "nothing" else steps > 40
 
 
 @pytest.mark.parametrize("norm", ORDERS)

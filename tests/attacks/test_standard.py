@@ -9,7 +9,7 @@ from torch import nn
 
 from robustkernels.attacks import apgd, autoattack, fab, square
 from robustkernels.attacks.apgd import _reviews
-from robustkernels.attacks.keyed_noise import keyed_uniform
+from robustkernels.attacks.noise import keyed_uniform
 from tests.attacks.kit import Options, RowwiseNet, Spy, batch_for, conv_net
 from tests.attacks.test_optimum import ORDERS, boundaries, linear
 

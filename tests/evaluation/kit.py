@@ -19,5 +19,5 @@ class Apply(nn.Module):
 
 def answers(report):
     """All that must not depend on how a run was carried out."""
-    stages = [(s.eps, s.name, s.fooled, s.accuracy, s.passes) for s in report.stages]
+    stages = [(s.eps, s.name, s.fooled, s.accuracy) for s in report.stages]
     return report.samples, stages, report.warnings

@@ -142,7 +142,7 @@ def test_the_scale_of_the_output_does_not_matter(digits, output):
         ({"data": (torch.rand(1, 64), torch.tensor([10]))}, ValueError, "10 classes"),
         ({"data": (torch.rand(1, 64), torch.rand(1, 10))}, TypeError, "soft labels"),
         ({"data": torch.rand(2, 64)}, TypeError, "data must be"),
-        ({"data": torch.utils.data.DataLoader(torch.rand(2, 64))}, TypeError, "pairs"),
+        ({"data": torch.utils.data.DataLoader(torch.rand(2, 64))}, TypeError, "a pair"),
     ],
 )
 def test_wrong_arguments_are_named(digits, keywords, error, cause):

@@ -48,14 +48,26 @@ def test_noise_follows_the_seed_and_the_index_not_the_batch(task, norm):
     assert not torch.equal(whole.adversarial, other.adversarial)
 
 
-def test_data_is_read_and_attacked_a_chunk_at_a_time(task):
+def test_data_is_read_and_attacked_a_pool_at_a_time(task, monkeypatch):
+    monkeypatch.setattr("robustkernels.evaluation.chunks._MOST_VALUES", 2 * 4 * 12)
     model, x, y = task
     spy, calls_before = Spy(model), []
     stream = Stream(x, y, lambda _: calls_before.append(len(spy.sizes)))
-    report = evaluate(spy, stream, batch_size=8, keep_examples=10)
-    assert 0 == calls_before[7] < calls_before[8] < calls_before[16]
-    assert max(spy.sizes) == 8 and torch.equal(report.images, x[:10])
-    assert sum(spy.sizes) == report.passes
+    report = evaluate(spy, stream, batch_size=4, keep_examples=10)
+    assert (
+        calls_before[4] == calls_before[7] < calls_before[8] == calls_before[15] < calls_before[16]
+    )
+    assert max(spy.sizes) == 4 and torch.equal(report.images, x[:10])
+    assert 0.95 * sum(spy.sizes) < report.passes <= sum(spy.sizes)
+
+
+def test_pooling_fills_the_models_batches(digits, monkeypatch):
+    model, *data = digits
+    pooled, apart = Spy(model), Spy(model)
+    first = evaluate(pooled, data, batch_size=8)
+    monkeypatch.setattr("robustkernels.evaluation.chunks._MOST_CHUNKS", 1)
+    assert evaluate(apart, data, batch_size=8).is_robust() == first.is_robust()
+    assert max(pooled.sizes) == 8 and len(pooled.sizes) < 0.85 * len(apart.sizes)
 
 
 def test_an_interrupted_run_resumes(task, tmp_path):
@@ -73,7 +85,7 @@ def test_an_interrupted_run_resumes(task, tmp_path):
         evaluate(spy, (x, y), resume=tmp_path, **settings),
         evaluate(model, (x, y), **settings),
     )
-    assert spy.sizes[:2] == [8, 8] and max(spy.sizes[2:]) == 4
+    assert spy.sizes.count(8) == 2  # One pass for each finished chunk.
     assert answers(resumed) == answers(whole) and torch.equal(
         resumed.adversarial, whole.adversarial
     )
@@ -84,8 +96,8 @@ def test_another_run_is_not_resumed(task, tmp_path):
     run = {"model": model, "data": (x, y), "resume": tmp_path}
     evaluate(**run)
     for change, cause in [
-        ({"eps": 0.2}, r"eps=\[0.1\], not \[0.2\]"),
-        ({"seed": 1}, "seed=0"),
+        ({"eps": 0.2}, r"eps = \[0.1\], not \[0.2\]"),
+        ({"seed": 1}, "seed = 0"),
         ({"data": (x.flip(0), y.flip(0))}, "other data"),
         ({"model": RowwiseNet()}, "another model"),
     ]:
@@ -111,4 +123,4 @@ def test_two_ranks_share_the_work_and_agree_with_one(task, tmp_path):
     for rank in range(2):
         assert answers(rk.evaluation.Report.load(tmp_path / f"{rank}.json")) == answers(alone)
     shares = [int((tmp_path / f"{rank}.passes").read_text()) for rank in range(2)]
-    assert sum(shares) == alone.passes and min(shares) > 0
+    assert sum(shares) < 1.1 * alone.passes and min(shares) > alone.passes / 20

@@ -129,7 +129,7 @@ def test_a_bad_setting_is_named(make, message):
 
 
 def test_soft_labels_are_refused(resnet, batch):
-    with pytest.raises(ValueError, match="must be class indices"):
+    with pytest.raises(TypeError, match="must be class indices"):
         next(Standard().losses(resnet, batch[0], F.one_hot(batch[1], 10).float()))
 
 

@@ -11,12 +11,12 @@ from torch import nn
 from robustkernels._utils.seeds import seeded
 from robustkernels.attacks import pgd
 from robustkernels.data import ImageSet
+from robustkernels.evaluation.accuracy import accuracy
 from robustkernels.models import CifarResNet, MultiExit, SmallCNN
 from robustkernels.training.loop.fit import fit
 from robustkernels.training.methods.classification import EnsembleDiversity, Standard
 from robustkernels.training.methods.information_bottleneck import InformationBottleneck
 from robustkernels.training.methods.method import Method
-from robustkernels.training.metrics import accuracy
 
 PGD_STEPS = 20
 PGD_STEPS_PER_EPS = 4

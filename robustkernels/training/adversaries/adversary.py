@@ -1,16 +1,18 @@
 """What the training attacks share."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import TypeVar
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
+from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
-from robustkernels.attacks.engine import Engine, EngineOptions, open_engine
-from robustkernels.attacks.problem import Bounds
+from robustkernels._utils.checks import check_sizes
+from robustkernels._utils.torch_private import untraced
+from robustkernels.attacks import AttackContext, EngineOptions, ThreatModel, open_attack
+from robustkernels.attacks.threat import PER_FEATURE, Bounds, Numbers
 
 Attack = Callable[[nn.Module, Tensor, Tensor], Tensor]
 Radius = float | tuple[float, float]
@@ -20,20 +22,6 @@ DEFAULT_EPS = 8 / 255
 Self = TypeVar("Self", bound="Adversary")
 
 
-def check_sizes(owner: object, **sizes: float | None) -> None:
-    for name, size in sizes.items():
-        if size is not None and not 0 <= size < math.inf:
-            raise ValueError(
-                f"{type(owner).__name__}: {name} must be finite and not negative, not {size}"
-            )
-
-
-def check_counts(owner: object, **counts: int) -> None:
-    for name, count in counts.items():
-        if not isinstance(count, int) or count < 1:
-            raise ValueError(f"{type(owner).__name__}: {name} must be an integer >= 1, not {count}")
-
-
 @dataclass(frozen=True)
 class Adversary(ABC):
     """A training attack: ``adversary(model, x, y)`` gives the perturbed batch.
@@ -41,46 +29,83 @@ class Adversary(ABC):
     Args:
         eps: the radius, in the units of the images. With a pair, each image draws its own radius
             uniformly between the two.
+        bounds: the lower and the upper side, as in ``rk.attacks``.
+        mask: broadcasts to one sample. Features where it is 0 do not change.
+        scale: broadcasts to one sample. Perturbations are measured after division by it.
+        levels: examples take only so many values between the bounds: 256 for 8-bit images.
         options: how the engine runs the model.
     """
 
     eps: Radius
     _: KW_ONLY
     bounds: Bounds = (0, 1)
+    mask: Tensor | None = field(default=None, repr=False)
+    scale: Numbers | None = field(default=None, repr=False)
+    levels: int | None = field(default=None, repr=False)
     options: EngineOptions = field(default=EngineOptions(), repr=False)
 
     def __post_init__(self) -> None:
         least, most = self._range
-        check_sizes(self, eps=least)
-        check_sizes(self, eps=most)
+        check_sizes(type(self).__name__, eps=least)
+        check_sizes(type(self).__name__, eps=most)
         if least > most:
             raise ValueError(f"{type(self).__name__}: eps must be (least, most), not {self.eps}")
 
+    @untraced
+    def __call__(self, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+        with self._opened(model, x, y) as context:
+            return context.result(self.perturb(context))
+
     @abstractmethod
-    def __call__(self, model: nn.Module, x: Tensor, y: Tensor) -> Tensor: ...
+    def perturb(self, context: AttackContext) -> Tensor:
+        """The attacked points [B, D]. A new training attack defines this.
+
+        Args:
+            context: the batch, with each sample's radius drawn.
+        """
+
+    @property
+    def passes(self) -> int:
+        """About how many passes of the model a sample takes."""
+        return getattr(self, "steps", 1)
+
+    @property
+    def threat(self) -> dict[str, Any]:
+        """The keywords that give any of ``rk.attacks`` this attack's largest ball."""
+        parts = {part.name: getattr(self, part.name, part.default) for part in fields(ThreatModel)}
+        return {"eps": self.largest_eps, **parts}
 
     @property
     def largest_eps(self) -> float:
         return self._range[1]
 
     def scaled(self: Self, share: float) -> Self:
-        """The same attack in a ball of this share of the radius."""
+        """The same attack in a ball of this share of the radius.
+
+        Args:
+            share: from 0 to 1.
+        """
         least, most = self._range
         return replace(self, eps=share * most if least == most else (share * least, share * most))
 
     @property
     def _range(self) -> tuple[float, float]:
+        is_pair = isinstance(self.eps, tuple | list) and len(self.eps) == 2
+        if not is_pair and torch.as_tensor(self.eps).numel() != 1:
+            raise ValueError(f"{type(self).__name__}: eps is a number or a pair. {PER_FEATURE}")
         least, most = self.eps if isinstance(self.eps, tuple | list) else (self.eps, self.eps)
         return least, most
 
-    def _radii(self, x: Tensor) -> float | Tensor:
-        least, most = self._range
-        return most if least == most else x.new_empty(len(x)).float().uniform_(least, most)
-
-    def _engine(
-        self, model: nn.Module, x: Tensor, y: Tensor, passes: int
-    ) -> AbstractContextManager[Engine]:
-        name, bounds, options = type(self).__name__, self.bounds, self.options
-        return open_engine(
-            name, model, x, y, bounds=bounds, mask=None, options=options, passes=passes
-        )
+    def _opened(
+        self, model: nn.Module, x: Tensor, y: Tensor
+    ) -> AbstractContextManager[AttackContext]:
+        name, threat, (least, most) = type(self).__name__, self.threat, self._range
+        if least != most:
+            radii = x.new_empty(len(x), *[1] * (x.dim() - 1), dtype=torch.float32)
+            threat["eps"] = radii.uniform_(least, most)
+        if self.levels:  # Augmentation may have left the grid, by more than a ramp's first radius.
+            whole = ThreatModel(bounds=self.bounds, mask=self.mask, levels=self.levels).around(
+                x, None, name
+            )
+            x = whole.rounded(whole.inputs).view(x.shape)
+        return open_attack(name, model, x, y, passes=self.passes, options=self.options, **threat)

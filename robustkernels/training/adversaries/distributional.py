@@ -1,14 +1,16 @@
 """The attack of explicit adversarial distributional training (Dong et al., 2020)."""
 
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from robustkernels._utils.torch_private import untraced
-from robustkernels.ops.attack_loss import attack_loss
-from robustkernels.training.adversaries.adversary import Adversary, check_counts, check_sizes
+from robustkernels._utils.checks import check_counts, check_sizes
+from robustkernels.attacks import ActiveSamples, AttackContext
+from robustkernels.engine.passes import Objective
+from robustkernels.training.adversaries.adversary import Adversary
 
 
 @dataclass(frozen=True)
@@ -16,8 +18,13 @@ class Distributional(Adversary):
     """Fits a distribution of Linf perturbations to each image, and draws one from it.
 
     A perturbation is ``eps * tanh(mean + softplus(spread) * noise)``. From zero, ``mean`` and
-    ``spread`` take ``steps`` sign steps of ``rate`` up the expected cross-entropy plus ``entropy``
-    times the distribution's entropy per pixel, both estimated from ``samples`` draws.
+    ``spread`` take sign steps up the expected cross-entropy plus an entropy bonus.
+
+    Args:
+        steps: of the fit.
+        samples: draws for each step's estimate.
+        rate: the length of a step.
+        entropy: the weight of the distribution's entropy per pixel.
     """
 
     _: KW_ONLY
@@ -28,37 +35,46 @@ class Distributional(Adversary):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_counts(self, steps=self.steps, samples=self.samples)
-        check_sizes(self, rate=self.rate, entropy=self.entropy)
+        check_counts("Distributional", 1, steps=self.steps, samples=self.samples)
+        check_sizes("Distributional", rate=self.rate, entropy=self.entropy)
 
-    @untraced
-    def __call__(self, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-        with self._engine(model, x, y, self.steps * self.samples) as engine:
-            problem, labels = engine.problem, engine.labels(targeted=False)
-            clean, eps = problem.clean, problem.radius(self._radii(x), "linf")[:, None]
-            bonus = self.entropy / clean.shape[1]
-            mean, spread = torch.zeros_like(clean), torch.zeros_like(clean)
-            for _ in range(self.steps):
-                deviation = F.softplus(spread)
-                # The entropy is log(deviation) + log(1 - squashed^2) and a constant.
-                by_mean, by_deviation = torch.zeros_like(clean), self.samples * bonus / deviation
-                for _ in range(self.samples):
-                    noise = torch.randn_like(clean)
-                    squashed = mean.addcmul(deviation, noise).tanh_()
-                    free = clean.addcmul(eps, squashed)
-                    x_adv = problem.clip(free)
-                    slope = engine.ascent(_cross_entropy, x_adv, labels).gradient
-                    slope.mul_(x_adv == free).mul_(eps).addcmul_(slope, squashed.square(), value=-1)
-                    slope.add_(squashed, alpha=-2 * bonus)
-                    by_mean += slope
-                    by_deviation.addcmul_(slope, noise)
-                mean.add_(by_mean.sign_(), alpha=self.rate)
-                spread.add_(by_deviation.sign_(), alpha=self.rate)
-            squashed = mean.addcmul_(F.softplus(spread), torch.randn_like(clean)).tanh_()
-            return problem.result(problem.clip(clean.addcmul(eps, squashed)))
+    @property
+    def passes(self) -> int:
+        return self.steps * self.samples
+
+    def perturb(self, context: AttackContext) -> Tensor:
+        region, objective = context.region, partial(_cross_entropy, context.objective("ce"))
+        clean, eps = region.clean, region.eps[:, None]
+        eps = eps if region.mask is None else eps * region.mask
+        active, bonus = (
+            ActiveSamples(context, context.samples, clean),
+            self.entropy / clean.shape[1],
+        )
+        draw = partial(context.noise.draw, context.samples, width=clean.shape[1], normal=True)
+        mean, spread = torch.zeros_like(clean), torch.zeros_like(clean)
+        for step in range(self.steps):
+            deviation = F.softplus(spread)
+            # The entropy is log(deviation) + log(1 - squashed^2) and a constant.
+            by_mean, by_deviation = torch.zeros_like(clean), self.samples * bonus / deviation
+            for number in range(self.samples):
+                noise = draw((step, number))
+                squashed = mean.addcmul(deviation, noise).tanh_()
+                free = clean.addcmul(eps, squashed)
+                active.x_adv = region.clip(free)
+                slope = active.ascent(objective).gradient
+                slope.mul_(active.x_adv == free).mul_(eps).addcmul_(
+                    slope, squashed.square(), value=-1
+                )
+                slope.add_(squashed, alpha=-2 * bonus)
+                by_mean += slope
+                by_deviation.addcmul_(slope, noise)
+            mean.add_(by_mean.sign_(), alpha=self.rate)
+            spread.add_(by_deviation.sign_(), alpha=self.rate)
+        squashed = mean.addcmul_(F.softplus(spread), draw("last")).tanh_()
+        return region.clip(clean.addcmul(eps, squashed))
 
 
-def _cross_entropy(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _cross_entropy(log_odds: Objective, *arguments: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """At its true scale, which matters beside the entropy: the softplus of the log-odds."""
-    log_odds, gradient, success = attack_loss(logits, labels, kind="log_odds")
-    return F.softplus(log_odds), gradient * log_odds.sigmoid()[:, None], success
+    value, grad_output, verdict = log_odds(*arguments)
+    return F.softplus(value), grad_output * value.sigmoid()[:, None], verdict

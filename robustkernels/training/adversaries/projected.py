@@ -3,10 +3,12 @@
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import TypeVar
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from robustkernels.attacks import EngineOptions, pgd
-from robustkernels.training.adversaries.adversary import Adversary, check_counts, check_sizes
+from robustkernels._utils.checks import check_counts, check_sizes
+from robustkernels.attacks import AttackContext, EngineOptions
+from robustkernels.attacks.pgd import run_pgd
+from robustkernels.training.adversaries.adversary import Adversary
 
 Self = TypeVar("Self", bound="PGD")
 
@@ -16,8 +18,10 @@ class PGD(Adversary):
     """``rk.attacks.pgd``, with the model in eval mode.
 
     Args:
+        steps: of the attack.
         step_size: eps / 4 unless given, or with fewer than 5 steps 1.25 eps shared among them.
             A smaller radius than the largest takes a step smaller in proportion.
+        norm: "linf" or "l2".
         loss: "ce", "margin" or "dlr"; or "kl", which starts beside the clean image.
     """
 
@@ -29,24 +33,14 @@ class PGD(Adversary):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_counts(self, steps=self.steps)
-        check_sizes(self, step_size=self.step_size)
+        check_counts(type(self).__name__, 1, steps=self.steps)
+        check_sizes(type(self).__name__, step_size=self.step_size)
 
-    def __call__(self, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-        radii = self._radii(x)
-        return pgd(
-            model,
-            x,
-            y,
-            eps=radii,
-            steps=self.steps,
-            step_size=radii * self._step_share,
-            norm=self.norm,
-            random_start=self.loss != "kl",
-            loss=self.loss,
-            bounds=self.bounds,
-            options=self.options,
-        )
+    def perturb(self, context: AttackContext) -> Tensor:
+        size, is_random = context.region.eps * self._step_share, self.loss != "kl"
+        return run_pgd(
+            context, context.samples, self.steps, size, loss=self.loss, random_start=is_random
+        ).points
 
     def scaled(self: Self, share: float) -> Self:
         step_size = self.step_size and share * self.step_size

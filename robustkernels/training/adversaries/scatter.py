@@ -1,15 +1,15 @@
 """The attack of Feature Scatter (Zhang and Wang, 2019)."""
 
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from robustkernels._utils.torch_private import untraced
-from robustkernels.attacks.gradient import ball_noise
-from robustkernels.ops.step import linf_step_
-from robustkernels.training.adversaries.adversary import Adversary, check_counts
+from robustkernels._utils.checks import check_counts
+from robustkernels.attacks import AttackContext
+from robustkernels.training.adversaries.adversary import Adversary
 
 # Costs reach 2, and exp(-2 / regularization) must stay well inside float64.
 _LEAST_REGULARIZATION = 0.005
@@ -20,7 +20,11 @@ class Scatter(Adversary):
     """From a uniform start, one Linf step of eps that moves the batch's logits from the clean ones.
 
     It uses no labels. The distance is the cost of the Sinkhorn plan, with one minus the cosine as
-    the cost of a pair, after ``iterations`` at this entropic ``regularization``.
+    the cost of a pair.
+
+    Args:
+        regularization: the weight of the plan's entropy.
+        iterations: of Sinkhorn's algorithm.
     """
 
     _: KW_ONLY
@@ -29,23 +33,24 @@ class Scatter(Adversary):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_counts(self, iterations=self.iterations)
+        check_counts("Scatter", 1, iterations=self.iterations)
         if not self.regularization >= _LEAST_REGULARIZATION:
             raise ValueError(
                 f"Scatter: regularization must be at least {_LEAST_REGULARIZATION}, "
                 f"not {self.regularization}"
             )
 
-    @untraced
-    def __call__(self, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-        with self._engine(model, x, y, passes=2) as engine:
-            problem = engine.problem
-            clean, eps = problem.clean, problem.radius(self._radii(x), "linf")
-            noise = ball_noise(clean, "linf", None, None)
-            x_adv = problem.clip(noise.mul_(eps[:, None]).add_(clean))
-            gradient = engine.batch_gradient(self._distance_gradient, x_adv, engine.logits(clean))
-            linf_step_(x_adv, clean, gradient, step_size=eps, eps=eps, bounds=problem.bounds)
-            return problem.result(x_adv)
+    @property
+    def passes(self) -> int:
+        return 2
+
+    def perturb(self, context: AttackContext) -> Tensor:
+        region, samples = context.region, context.samples
+        x_adv = context.random_start(samples, "scatter")
+        slope = partial(self._distance_gradient, clean_logits=context.logits(samples, region.clean))
+        # A sign step is the same whatever the scale.
+        gradient = context.engine.batch_gradient(slope, region.searched_inputs(x_adv))
+        return region.step_(x_adv, gradient, region.eps)
 
     def _distance_gradient(self, logits: Tensor, clean_logits: Tensor) -> Tensor:
         """With the plan held fixed, which at its optimum changes nothing to first order."""

@@ -6,11 +6,11 @@ from torch.utils.data import DataLoader
 
 from robustkernels._utils.distributed import Ranks
 from robustkernels._utils.identity import check_same, digest, identity_of
-from robustkernels._utils.modules import device_of, in_mode, unwrap_model
+from robustkernels._utils.modules import device_of, unwrap_model
 from robustkernels._utils.seeds import seed_for, seeded
 from robustkernels.data import Data, DataSource, ImageSet
 from robustkernels.data.conversion import Batch
-from robustkernels.engine.outputs import checked_scores
+from robustkernels.engine.classifier import Classifier
 from robustkernels.training.adversaries.adversary import Adversary
 from robustkernels.training.loop.acceleration import autocast_type
 from robustkernels.training.loop.frozen import trained_weights
@@ -99,8 +99,8 @@ class Setup:
     def _rehearse(self, source: DataSource, batch: Batch) -> tuple[Tensor, int]:
         """Finds on two images what would fail late, or on a GPU without a message."""
         x, y = (tensor[:2].to(self.device) for tensor in batch)
-        with in_mode(self.network, training=False), torch.no_grad():
-            classes = checked_scores("fit", self.network(x), len(x)).shape[1]
+        with Classifier(self.network, "fit").lent() as classifier:
+            classes = classifier.predict(x)[0].shape[1]
         check_labels(source.data.labels if isinstance(source.data, ImageSet) else batch[1], classes)
         if isinstance(attack := self.options.method.attack, Adversary):
             attack(self.network, x, y)  # At the whole radius, which a ramp reaches late.

@@ -14,9 +14,9 @@ from robustkernels._utils.seeds import seed_for, seeded
 from robustkernels.attacks import fgsm, pgd
 from robustkernels.data import Data, DataSource, ImageSet
 from robustkernels.data.conversion import Batch
+from robustkernels.evaluation.accuracy import run_attacks
 from robustkernels.training.adversaries.adversary import Adversary, Attack
 from robustkernels.training.loop.usefulness import Skill, measure_skill
-from robustkernels.training.metrics import count_right
 
 Validation = Data | int | Literal["auto"] | None
 
@@ -88,9 +88,7 @@ class Validator:
         self._data, self._batch_size, self._ranks, self._seed = data, batch_size, ranks, seed
         self._attacks: list[Attack] = [] if attack is None else [attack]
         if isinstance(attack, Adversary):
-            ball: Any = dict(
-                eps=attack.largest_eps, norm=getattr(attack, "norm", "linf"), bounds=attack.bounds
-            )
+            ball = attack.threat
             several = partial(pgd, steps=_PGD_STEPS, stop_on_success=True, **ball)
             self._attacks = [several, partial(fgsm, **ball)]
 
@@ -98,8 +96,10 @@ class Validator:
         # The same noise in every epoch, so that scores differ only by the weights.
         with seeded(seed_for(self._seed, "validation"), device_of(model)):
             with self._ranks.failing_together():
-                counts = count_right(model, self.batches(), self._attacks)
-            seen, *right = self._ranks.sum(counts)
+                found = run_attacks(
+                    model, self.batches(), self._attacks, batch_size=self._batch_size, owner="fit"
+                )
+            seen, *right = self._ranks.sum([len(found.labels), *found.correct_counts()])
             skill = measure_skill(model, self.batches(), self._ranks)
         if not seen:
             raise ValueError("fit: the validation data is empty")

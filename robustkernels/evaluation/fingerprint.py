@@ -1,0 +1,97 @@
+"""A first look at the model: whether it can be evaluated, and how to know it again."""
+
+import hashlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from robustkernels._utils.identity import digest
+from robustkernels.attacks import AttackContext
+from robustkernels.engine.backends import true_float32
+
+SAMPLES = 4
+# Another device rounds the logits otherwise, and a ReLU's slope can turn on that rounding.
+_TOLERANCES = {"logits": 1e-3, "nearby logits": 1e-3, "gradient": 0.05}
+_PLUMBING = frozenset(["__get__", "clone", "contiguous", "cpu", "cuda", "detach", "to"])
+_WAY_ROUND = (
+    "evaluate passes subsets of the samples, in any order. If the model holds other inputs for "
+    "each sample, join them to x and keep them fixed with mask="
+)
+
+
+class Fingerprint(NamedTuple):
+    """A model may be any function, so it is known by what it does, whatever wraps it."""
+
+    digests: dict[str, str]  # Of its weights, and of the operations that it runs.
+    responses: dict[str, Tensor]
+
+    def difference(self, other: "Fingerprint") -> str | None:
+        """The first of its own parts that `other` does not share."""
+        for name, value in self.digests.items():
+            if other.digests.get(name) != value:
+                return name
+        for name, before in self.responses.items():
+            now = other.responses[name]
+            if before.shape != now.shape:
+                return name
+            before, now = before.nan_to_num(0, 0, 0).double(), now.nan_to_num(0, 0, 0).double()
+            if (now - before).norm() > _TOLERANCES[name] * before.norm():
+                return name
+        return None
+
+
+def first_look(context: AttackContext) -> Fingerprint:
+    """For a context of a few samples."""
+    engine, classifier, samples = context.engine, context.engine.classifier, context.samples
+    try:
+        context.remaining()
+    except (RuntimeError, IndexError) as error:
+        raise ValueError(
+            f"evaluate: the model fails on a batch of {engine.x.dtype} of shape "
+            f"{list(engine.x.shape)}: {error}\n{_WAY_ROUND}"
+        ) from error
+    if len(samples) > 1 and classifier.mixes_samples(engine.x):
+        raise ValueError(
+            "evaluate: a sample's logits depend on the rest of its batch, so it has no accuracy "
+            "of its own. If the model takes statistics of the batch, such as BatchNorm without "
+            "running ones, fix those, or pass batch_size=1 to score each sample alone. "
+            + _WAY_ROUND
+        )
+    region = context.region
+    nearby = region.searched_inputs(context.random_start(samples, "fingerprint"))
+    with true_float32():
+        with _Operations() as operations:
+            classifier(engine.x)
+        gradient = engine.own_gradient(context.objective("ce"), nearby, samples, context.labels)
+    weights = sorted(
+        {digest(tensor) for tensor in classifier.tensors() if tensor.is_floating_point()}
+    )
+    responses = {
+        "nearby logits": engine.predict(nearby, samples)[0].cpu(),
+        "gradient": torch.zeros(0) if gradient is None else gradient.cpu(),
+    }
+    return Fingerprint({"weights": _hashed(weights), "code": _hashed(operations.seen)}, responses)
+
+
+def _hashed(parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+class _Operations(TorchFunctionMode):
+    """The operations that make a tensor, with the numbers that they are given."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: list[object] = []
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
+        if isinstance(result, Tensor) and name not in _PLUMBING:
+            given = (*args, *(kwargs or {}).values())
+            self.seen.append((name, [value for value in given if isinstance(value, int | float)]))
+        return result

@@ -1,0 +1,91 @@
+"""Runs someone's attack function as a stage. Nothing that it returns or changes is trusted."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from robustkernels._utils.modules import in_mode
+from robustkernels._utils.seeds import seed_for, seeded
+from robustkernels.attacks import AttackContext
+from robustkernels.data import as_inputs
+from robustkernels.engine.classifier import Classifier
+from robustkernels.evaluation.settings import Settings
+
+
+def run_outside(
+    name: str, attack: Callable[..., Any], context: AttackContext, settings: Settings, eps: float
+) -> Tensor:
+    """Gives it the remaining samples of one chunk at a time. Flags those that left the ball."""
+    region, engine, keys = context.region, context.engine, context.noise.keys
+    assert keys is not None
+    model, has_strayed = engine.classifier.as_module(), torch.zeros_like(keys, dtype=torch.bool)
+
+    def count(_: object, inputs: tuple[Tensor, ...]) -> None:
+        engine.sample_passes += len(inputs[0]) if inputs else 0
+
+    model.register_forward_pre_hook(count)
+    remaining = context.remaining()
+    numbers = keys[remaining] // settings.batch_size
+    for number in numbers.unique().tolist():
+        samples = remaining[numbers == number]
+        x, y = engine.x[samples], context.labels[samples]
+        shared = {"eps": eps, **settings.threat_for(keys[samples], x)}
+        with (
+            _guarded(name, engine.classifier),
+            seeded(seed_for(settings.seed, name, number), x.device),
+            torch.enable_grad(),
+        ):
+            result = attack(model, x.clone(), y, **_accepted(name, attack, shared))
+        if not hasattr(result, "shape") or tuple(result.shape) != x.shape:
+            found = (
+                f"shape {tuple(result.shape)}"
+                if hasattr(result, "shape")
+                else f"a {type(result).__name__}"
+            )
+            raise ValueError(
+                f"evaluate: the attack {name} must return examples of shape {tuple(x.shape)}, "
+                f"but returned {found}"
+            )
+        rows = as_inputs(result).detach().to(region.inputs).reshape(len(x), -1)
+        context.verify_inputs(samples, rows)
+        has_strayed[samples] = region[samples].is_outside(rows)
+    return has_strayed
+
+
+def _accepted(name: str, attack: Callable[..., Any], keywords: dict[str, Any]) -> dict[str, Any]:
+    """The keywords that the function takes. Projection makes up for any other, but not a scale."""
+    function = attack.forward if isinstance(attack, torch.nn.Module) else attack
+    parameters = inspect.signature(function).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return keywords
+    if "scale" in keywords.keys() - parameters.keys():
+        raise TypeError(
+            f"evaluate: the attack {name} takes no scale, so it would search another ball"
+        )
+    return {key: value for key, value in keywords.items() if key in parameters}
+
+
+@contextmanager
+def _guarded(name: str, classifier: Classifier) -> Iterator[None]:
+    """Gives the model back its modes, gradients and weights. To change a weight is an error."""
+    tensors = list(dict.fromkeys(classifier.tensors()))
+    before = [(each.detach().clone(), each.requires_grad, each.grad) for each in tensors]
+    for tensor in tensors:
+        tensor.grad = None
+    has_changed = False
+    try:
+        with in_mode(classifier.as_module(), training=False):
+            yield
+    finally:
+        for tensor, (values, requires_grad, grad) in zip(tensors, before, strict=True):
+            if not torch.equal(tensor.nan_to_num(), values.nan_to_num()):
+                tensor.data.copy_(values)
+                has_changed |= isinstance(tensor, torch.nn.Parameter)
+            tensor.requires_grad_(requires_grad).grad = grad
+    now = dict.fromkeys(classifier.tensors())
+    if has_changed or any(isinstance(t, torch.nn.Parameter) and t not in now for t in tensors):
+        raise ValueError(f"evaluate: the attack {name} changed the model's weights")
