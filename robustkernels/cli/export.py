@@ -2,6 +2,7 @@
 
 import argparse
 import math
+from contextlib import suppress
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from robustkernels._utils.tables import format_table
 from robustkernels.cli import inputs
 from robustkernels.cli.outputs import check_outputs, output_path
 from robustkernels.data.limits import LARGEST_SIZE
+from robustkernels.engine.classifier import as_logits
 from robustkernels.models import export_onnx, measure_costs
 from robustkernels.models.architecture import image_shape_of, plain_backbone
 from robustkernels.models.costs import ensemble_like
@@ -47,12 +49,21 @@ def run(arguments: argparse.Namespace) -> None:
     if math.prod(shape) > 3 * LARGEST_SIZE**2:
         raise ValueError(f"--image-shape is over the limit of 3 x {LARGEST_SIZE} x {LARGEST_SIZE}")
     example = torch.rand(_EXAMPLES, *shape, generator=torch.Generator().manual_seed(0))
+    model = _giving_a_tensor(model, example)
     difference = export_onnx(model, example, arguments.output)
     print(f"Wrote {arguments.output}, for any number of {'x'.join(map(str, shape))} images.")
     print(f"onnxruntime's logits are within {difference:.1e} of PyTorch's.", flush=True)
     if not arguments.no_costs:
         backbone = plain_backbone(model) if backbone is None else backbone
         print(f"\n{_cost_report(model, backbone, example, arguments.threads)}")
+
+
+def _giving_a_tensor(model: nn.Module, example: Tensor) -> nn.Module:
+    """Takes the logits out of a dict, a tuple or the like. A tensor is exported as it is."""
+    with suppress(RuntimeError, ValueError), torch.no_grad():  # The export names such an error.
+        if not isinstance(model.eval()(example.clone()), Tensor):
+            return as_logits(model, example, "export")
+    return model
 
 
 def _cost_report(

@@ -1,7 +1,6 @@
 """Data sets: small ones held in memory and batched on the device, and folders of images."""
 
 from robustkernels.data.augment import Augment
-from robustkernels.data.batching import as_batches
 from robustkernels.data.cifar import load_cifar10, load_cifar100
 from robustkernels.data.conversion import as_batch, as_inputs, as_labels
 from robustkernels.data.digits import load_digits
@@ -21,7 +20,6 @@ __all__ = [
     "ImageSet",
     "Splits",
     "as_batch",
-    "as_batches",
     "as_inputs",
     "as_labels",
     "load_cifar10",

@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from robustkernels._utils.modules import unwrap_model
+from torch import nn
+
 from robustkernels.data.limits import MOST_CLASSES
 
 ORDERS = ("sorted", "numeric")
@@ -32,12 +33,12 @@ def class_order(folders: Sequence[str], classes: str | Sequence[str] | None) -> 
 
 
 def class_names_of(owner: Any) -> list[str] | None:
-    """The ``class_names`` of a data set or a model, which may be wrapped."""
-    return as_names(getattr(unwrap_model(owner), "class_names", None))
+    """The ``class_names`` of a data set, or of a model or the network inside it."""
+    return as_names(_attribute(owner, "class_names"))
 
 
 def preprocessing_of(owner: Any) -> dict[str, Any] | None:
-    record = getattr(unwrap_model(owner), "preprocessing", None)
+    record = _attribute(owner, "preprocessing")
     return record if isinstance(record, dict) else None
 
 
@@ -88,6 +89,13 @@ def check_sorted_order_is_clear(folders: Sequence[str], outputs: int) -> None:
 def listed(names: Sequence[object], most: int = 6) -> str:
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(map(str, names[:most])) + more
+
+
+def _attribute(owner: Any, name: str) -> Any:
+    """Of a module, the outermost layer that has one."""
+    if not isinstance(owner, nn.Module):
+        return getattr(owner, name, None)
+    return next((getattr(layer, name) for layer in owner.modules() if hasattr(layer, name)), None)
 
 
 def _folded(name: str) -> str:

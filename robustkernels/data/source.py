@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from functools import partial
 from typing import Any
 
@@ -138,12 +138,13 @@ class DataSource:
         """
         return map(self._relabelled, _own_batches(self.data, size, self.dtype))
 
-    def matched_to(self, model: object, outputs: int) -> "DataSource":
+    def matched_to(self, model: object, outputs: int | Callable[[Tensor], int]) -> "DataSource":
         """The data as a model knows it: with its labels, and files read as in its training.
 
         Args:
             model: has ``class_names`` and ``preprocessing`` after ``fit`` or a checkpoint.
-            outputs: its number of classes.
+            outputs: its number of classes, or a function that finds it from a batch of inputs. The
+                function is called only if the data's class names are not the model's.
         """
         source, names, trained = self, class_names_of(model), preprocessing_of(model)
         origin = _origin(self.data)
@@ -153,8 +154,12 @@ class DataSource:
                 source.preprocessing = source.data.preprocessing
             _check_read_alike(source.preprocessing, trained)
         has_given_order = getattr(origin, "has_given_order", None)  # None unless from a folder.
-        if has_given_order:
+        if has_given_order or source.class_names in (None, names):
             return source
+        if names is None and has_given_order is None:
+            return source
+        if callable(outputs):
+            outputs = outputs(next(source.batches(2))[0])
         if names is None or len(names) > outputs:  # The second, once its last layer is replaced.
             if has_given_order is False:
                 check_sorted_order_is_clear(origin.class_names, outputs)

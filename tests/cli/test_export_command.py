@@ -77,3 +77,18 @@ def test_mistakes_are_named_and_write_nothing(tmp_path, capsys, monkeypatch, wor
     assert main(["export", *words.split()]) == 1
     assert message in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["net.safetensors"]
+
+
+class GivesADict(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 3)
+
+    def forward(self, x):
+        return {"features": x, "logits": super().forward(x.flatten(1))}
+
+
+def test_the_logits_are_taken_out_of_a_dict(tmp_path):
+    flags = f"--image-shape 1 2 2 --no-costs --output {tmp_path}/model.onnx"
+    assert main(["export", f"{__name__}:GivesADict", *flags.split()]) == 0
+    run = runner((tmp_path / "model.onnx").read_bytes())
+    assert run(torch.zeros(5, 1, 2, 2).numpy()).shape == (5, 3)

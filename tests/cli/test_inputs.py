@@ -98,6 +98,15 @@ def test_a_loader_is_relabelled_but_cannot_be_resized():
         in_memory.matched_to(torch.nn.Identity(), 12)
 
 
+def test_the_names_of_a_network_count_behind_other_layers():
+    photos({"kind a": 11, "kind b": 10})
+    network = inputs.read_model(parsed("--data photos --weights named.st"))
+    model = torch.nn.Sequential(rk.models.Normalize(0, 1), network)
+    data = DataSource(ImageFolder("photos")).matched_to(model, lambda x: model(x).shape[1])
+    x, y = next(data.batches(2))
+    assert (x.shape, y.tolist()) == ((2, 1, 4, 4), [11, 10])
+
+
 def test_threat_flags_follow_the_channels_or_the_features():
     np.save("mask.npy", np.arange(27) < 9)
     flags = "--data x --bounds -1/2,-1e-3,0 inf --scale 1 2 3 --mask mask.npy --levels 256"

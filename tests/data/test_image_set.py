@@ -1,10 +1,7 @@
 import pytest
 import torch
-from torch.utils.data import DataLoader, TensorDataset
 
-from robustkernels.data import ImageSet, Splits, as_batches
-
-CPU = torch.device("cpu")
+from robustkernels.data import ImageSet
 
 
 @pytest.fixture
@@ -41,14 +38,6 @@ def test_a_split_is_disjoint_and_depends_on_its_seed_alone(numbered):
     assert not torch.equal(numbered.split(3, seed=1)[1].labels, held_out.labels)
 
 
-def test_every_kind_of_data_gives_the_same_batches(numbered):
-    pair = (numbered.images, numbered.labels)
-    for data in (numbered, pair, TensorDataset(*pair), DataLoader(numbered, 4)):
-        batches = as_batches(data, 4, shuffle=False, device=CPU)
-        assert len(batches) == 3
-        assert labels_of(batches) == list(range(10))
-
-
 @pytest.mark.parametrize(
     ("images", "labels", "message"),
     [
@@ -68,10 +57,6 @@ def test_bad_requests_are_named(numbered):
         numbered.split(10)
     with pytest.raises(ValueError, match="batch_size"):
         numbered.batches(0)
-    with pytest.raises(TypeError, match=r"pass data\.train"):
-        as_batches(Splits(numbered, numbered), 4, shuffle=False, device=CPU)
-    with pytest.raises(TypeError, match="got str"):
-        as_batches("mnist", 4, shuffle=False, device=CPU)
 
 
 def test_any_dataset_can_be_read_into_memory():
