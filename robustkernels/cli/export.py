@@ -2,7 +2,8 @@
 
 import argparse
 import math
-from contextlib import suppress
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +12,7 @@ from robustkernels._utils.tables import format_table
 from robustkernels.cli import inputs
 from robustkernels.cli.outputs import check_outputs, output_path
 from robustkernels.data.limits import LARGEST_SIZE
-from robustkernels.engine.classifier import as_logits
+from robustkernels.engine.outputs import scores_in
 from robustkernels.models import export_onnx, measure_costs
 from robustkernels.models.architecture import image_shape_of, plain_backbone
 from robustkernels.models.costs import ensemble_like
@@ -59,11 +60,32 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _giving_a_tensor(model: nn.Module, example: Tensor) -> nn.Module:
-    """Takes the logits out of a dict, a tuple or the like. A tensor is exported as it is."""
-    with suppress(RuntimeError, ValueError), torch.no_grad():  # The export names such an error.
-        if not isinstance(model.eval()(example.clone()), Tensor):
-            return as_logits(model, example, "export")
-    return model
+    """Finds the scores in a dict, a tuple or the like once, as a search could not be exported."""
+    try:
+        with torch.no_grad():
+            output = model.eval()(example.clone())
+    except (RuntimeError, ValueError):  # The export names the cause.
+        return model
+    if isinstance(output, Tensor):
+        return model
+    address = scores_in("export", output, example).data_ptr()
+    addresses = [isinstance(part, Tensor) and part.data_ptr() for part in _parts(output)]
+    return _OnePart(model, addresses.index(address))
+
+
+class _OnePart(nn.Module):
+    def __init__(self, model: nn.Module, index: int) -> None:
+        super().__init__()
+        self.model, self.index = model, index
+
+    def forward(self, x: Tensor) -> Any:
+        return _parts(self.model(x))[self.index]
+
+
+def _parts(output: Any) -> list[Any]:
+    if hasattr(output, "logits"):
+        return [output.logits]
+    return list(output.values() if isinstance(output, Mapping) else output)
 
 
 def _cost_report(

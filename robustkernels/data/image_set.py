@@ -142,7 +142,12 @@ class Batches:
 
 
 class Splits(NamedTuple):
-    """A data set's two parts. ``train.split(n)`` gives a validation set."""
+    """A data set's two parts.
+
+    Args:
+        train: to train on. ``train.split(n)`` gives a validation set.
+        test: to evaluate on.
+    """
 
     train: ImageSet
     test: ImageSet
