@@ -10,6 +10,7 @@ from robustkernels.attacks.deepfool import deepfool
 from robustkernels.attacks.ead import ead
 from robustkernels.attacks.fab import fab
 from robustkernels.attacks.fgsm import fgsm
+from robustkernels.attacks.fmn import fmn
 from robustkernels.attacks.jsma import jsma
 from robustkernels.attacks.mim import mim
 from robustkernels.attacks.pgd import pgd
@@ -22,7 +23,7 @@ ATTACKS = {
     attack.__name__: attack
     for attack in (
         *(fgsm, bim, pgd, mim, apgd, fab, square, autoattack),
-        *(deepfool, carlini_wagner, ead, jsma),
+        *(deepfool, carlini_wagner, ead, jsma, fmn),
     )
 }
 
@@ -42,6 +43,7 @@ __all__ = [
     "fab",
     "fast_copy_status",
     "fgsm",
+    "fmn",
     "jsma",
     "mim",
     "open_attack",

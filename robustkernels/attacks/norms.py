@@ -26,6 +26,10 @@ class Norm(ABC):
     def length(self, rows: Tensor) -> Tensor: ...
 
     @abstractmethod
+    def dual(self, gradient: Tensor) -> Tensor:
+        """The most that a step of unit length gains."""
+
+    @abstractmethod
     def diameter(self, features: int) -> float:
         """Of the unit cube."""
 
@@ -71,6 +75,9 @@ class Linf(Norm):
     def length(self, rows: Tensor) -> Tensor:
         return rows.abs().amax(1, keepdim=True)
 
+    def dual(self, gradient: Tensor) -> Tensor:
+        return gradient.abs().sum(1, keepdim=True)
+
     def diameter(self, features: int) -> float:
         return 1.0
 
@@ -96,6 +103,9 @@ class L2(Norm):
 
     def length(self, rows: Tensor) -> Tensor:
         return rows.norm(dim=1, keepdim=True)
+
+    def dual(self, gradient: Tensor) -> Tensor:
+        return self.length(gradient)
 
     def diameter(self, features: int) -> float:
         return features**0.5
