@@ -1,12 +1,14 @@
 """Small models, and every attack behind one signature."""
 
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
 import robustkernels as rk
+from robustkernels.attacks.autoattack import STANDARD_STAGES
 
 attacks = rk.attacks
 Options = rk.attacks.EngineOptions
@@ -17,17 +19,34 @@ def _jsma(model, x, y, **keywords):
     return attacks.jsma(model, x, next_class(y), gamma=0.6, **keywords)
 
 
-def _pgd(model, x, y, **keywords):
-    generator = torch.Generator().manual_seed(0)
-    return attacks.pgd(model, x, y, eps=EPS, generator=generator, **keywords)
+def _seeded(attack, model, x, y, **keywords):
+    return attack(
+        model, x, y, generator=torch.Generator().manual_seed(0), **{"eps": EPS} | keywords
+    )
+
+
+def _autoattack(model, x, y, **keywords):
+    """With its stages cut short."""
+    lengths = {"square": {"queries": 30}}
+    short = {
+        name: (kind, partial(run, **lengths.get(name, {"steps": 4})))
+        for name, (kind, run) in STANDARD_STAGES.items()
+    }
+    with mock.patch.dict(STANDARD_STAGES, short):
+        return _seeded(attacks.autoattack, model, x, y, **keywords)
 
 
 BUDGETED = {
     "fgsm": partial(attacks.fgsm, eps=EPS),
     "bim": partial(attacks.bim, eps=EPS, steps=12, stop_on_success=True),
-    "pgd": partial(_pgd, steps=4, restarts=2),
+    "pgd": partial(_seeded, attacks.pgd, steps=4, restarts=2),
     "mim": partial(attacks.mim, eps=EPS, steps=4, norm="l2"),
+    "apgd": partial(_seeded, attacks.apgd, steps=8),
+    "fab": partial(attacks.fab, eps=EPS, steps=6, rivals=3),
+    "square": partial(_seeded, attacks.square, queries=150),
+    "autoattack": _autoattack,
 }
+RANDOM = ("pgd", "apgd", "square", "autoattack")
 MINIMAL = {
     "deepfool": attacks.deepfool,
     "carlini_wagner": partial(attacks.carlini_wagner, steps=40, search_steps=3, lr=0.1),

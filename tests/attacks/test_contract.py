@@ -11,6 +11,7 @@ from tests.attacks.kit import (
     BUDGETED,
     EPS,
     MINIMAL,
+    RANDOM,
     Options,
     RowwiseNet,
     attacks,
@@ -19,6 +20,10 @@ from tests.attacks.kit import (
     each_attack,
     fooled,
 )
+
+
+def test_the_contract_covers_every_attack():
+    assert set(ALL) == set(attacks.ATTACKS)
 
 
 def assert_valid(name, model, x_adv, x, y, lower=0, upper=1):
@@ -107,7 +112,7 @@ def test_failure_and_prior_success_return_the_clean_input(name):
     assert torch.equal(x_adv, x) and x_adv.data_ptr() != x.data_ptr()
 
 
-@pytest.mark.parametrize("name", [name for name in ALL if name != "pgd"])
+@pytest.mark.parametrize("name", [name for name in ALL if name not in RANDOM])
 def test_sample_does_not_depend_on_its_batch(name):
     model = RowwiseNet()
     x, y = batch_for(model, 40, 12)
@@ -193,7 +198,7 @@ def test_model_comes_back_untouched(name, eval_mode, fails):
     model[5].bias.requires_grad_(False)
     pending, before = model(x).sum(), snapshot(model)
     if fails:
-        model[5].register_full_backward_hook(lambda *_: 1 / 0)
+        model[5].register_forward_hook(lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             ALL[name](model, x, y, options=Options(eval_mode=eval_mode))
     else:

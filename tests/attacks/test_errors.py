@@ -36,6 +36,8 @@ X, Y = torch.linspace(0, 1, 36).view(3, 12), torch.arange(3)
 def test_every_attack_names_the_cause(name, wrong, error, message):
     arguments = {"model": RowwiseNet(), "x": X, "y": Y} | wrong
     if message == "no gradient":
+        if name == "square":
+            pytest.skip("it takes no gradient")
         arguments["y"] = torch.full((3,), 11)  # Still correct, so that there is something to do.
     model, x, y = (arguments.pop(key) for key in ("model", "x", "y"))
     with pytest.raises(error, match=f"^{name}: .*{message}"):

@@ -22,3 +22,7 @@ if __name__ == "__main__":
         evaluate(model, (x[rank::2], y[rank::2]))
     if rank == 0:
         assert evaluate(model, (x[:2], y[:2]), share=False).settings["ranks"] == 1
+    with pytest.raises(ValueError, match="ranks' models differ"):
+        evaluate(lambda rows: (1 + rank) * model(rows), (x, y))
+    with pytest.raises(ValueError, match="labels span"):  # Only the second rank meets it.
+        evaluate(model, (x, torch.cat([y[:10], y[10:] + 4])), batch_size=10, attacks=["fgsm"])

@@ -124,3 +124,23 @@ def test_two_ranks_share_the_work_and_agree_with_one(task, tmp_path):
         assert answers(rk.evaluation.Report.load(tmp_path / f"{rank}.json")) == answers(alone)
     shares = [int((tmp_path / f"{rank}.passes").read_text()) for rank in range(2)]
     assert sum(shares) < 1.1 * alone.passes and min(shares) > alone.passes / 20
+
+
+def test_another_backward_pass_or_defence_is_not_resumed(task, tmp_path):
+    net, x, y = task
+    x = (x * 16).round() / 16
+
+    class Rounds(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: (x * 16).round() / 16)
+        backward = staticmethod(lambda _, gradient: gradient * slope)
+
+    def run(model):
+        return evaluate(model, (x, y), attacks=["fgsm"], resume=tmp_path)
+
+    slope = 0
+    run(lambda x: net(Rounds.apply(x)))
+    with pytest.raises(ValueError, match="differs in its code"):
+        run(lambda x: net(Rounds.apply(x.clamp_max(1.5))))
+    slope = 1
+    with pytest.raises(ValueError, match="differs in its gradient"):
+        run(lambda x: net(Rounds.apply(x)))
