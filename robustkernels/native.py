@@ -26,7 +26,11 @@ def instruction_sets() -> list[str]:
 
 
 def use_instruction_set(name: str) -> None:
-    """Run all CPU kernels with one of `instruction_sets()` from now on."""
+    """Run all CPU kernels with one of `instruction_sets()` from now on.
+
+    Args:
+        name: such as "avx2".
+    """
     global _instruction_set
     if name not in _INSTRUCTION_SETS:
         raise ValueError(

@@ -12,7 +12,16 @@ __all__ = ["EnsembleDiversityLoss", "FeatureKLLoss", "InformationBottleneckLoss"
 
 
 class EnsembleDiversityLoss(nn.Module):
-    """See `robustkernels.ensemble_diversity_loss`. A tensor of weights moves with the module."""
+    """See `robustkernels.ensemble_diversity_loss`. A tensor of weights moves with the module.
+
+    Args:
+        weights: one for each branch; by default, all 1.
+        gamma: the weight of the entropy.
+        mu: the weight of the log-determinant.
+        output_weight: the weight of the branch average's cross-entropy.
+        jitter: added to the Gram matrix's diagonal.
+        reduction: "mean", "sum" or "none".
+    """
 
     weights: Sequence[float] | Tensor | None
 
@@ -48,7 +57,12 @@ class EnsembleDiversityLoss(nn.Module):
 
 
 class FeatureKLLoss(nn.Module):
-    """See `robustkernels.feature_kl`."""
+    """See `robustkernels.feature_kl`.
+
+    Args:
+        temperature: divides the features before their softmax.
+        reduction: "mean", "sum" or "none".
+    """
 
     def __init__(self, temperature: float = 1.0, *, reduction: str = "mean") -> None:
         super().__init__()
@@ -61,7 +75,13 @@ class FeatureKLLoss(nn.Module):
 
 
 class InformationBottleneckLoss(nn.Module):
-    """See `robustkernels.information_bottleneck_loss`."""
+    """See `robustkernels.information_bottleneck_loss`.
+
+    Args:
+        beta: the weight of the KL term.
+        temperature: divides the features before their softmax.
+        reduction: "mean", "sum" or "none".
+    """
 
     def __init__(self, beta: float, *, temperature: float = 1.0, reduction: str = "mean") -> None:
         super().__init__()

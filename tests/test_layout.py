@@ -16,7 +16,22 @@ SOURCES = sorted(
     path for path in PACKAGE.rglob("*.py") if path.parent != PACKAGE or "__" not in path.name
 )
 # Each imports only from itself and from those before it.
-LAYERS = ["_utils", "_kernels", "native", "reference", "ops", "nn", "data", "models", "engine", "attacks", "evaluation", "training", "reproduction", "cli"]
+LAYERS = [
+    "_utils",
+    "_kernels",
+    "native",
+    "reference",
+    "ops",
+    "nn",
+    "data",
+    "models",
+    "engine",
+    "attacks",
+    "evaluation",
+    "training",
+    "reproduction",
+    "cli",
+]
 
 
 def layers_imported_by(path):
@@ -76,9 +91,9 @@ def public_callables():
         )
 
 
-@pytest.mark.parametrize("function", public_callables())
+@pytest.mark.parametrize("function", list(public_callables()))
 def test_every_public_function_describes_its_arguments(function):
     described = re.findall(
-        r"^ +(\w+): \S", (inspect.getdoc(function) or "").partition("Args:")[2], re.M
+        r"^ +\**(\w+): \S", (inspect.getdoc(function) or "").partition("Args:")[2], re.M
     )
     assert set(inspect.signature(function).parameters) <= set(described)

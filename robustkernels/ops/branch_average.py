@@ -38,8 +38,10 @@ _forward = dispatch.differentiable("branch_average", _save, _backward)
 def branch_average(logits: Branches) -> Tensor:
     """The log of the branches' mean softmax, which any loss or attack can treat as logits.
 
-    `logits` is [B, N, C] or a sequence of N tensors [B, C]; the result is [B, C]. Equivalent to
-    `logits.log_softmax(2).logsumexp(1) - math.log(N)`.
+    The result is [B, C], and equals `logits.log_softmax(2).logsumexp(1) - math.log(N)`.
+
+    Args:
+        logits: [B, N, C], or a sequence of N tensors [B, C].
     """
     parts = logits if isinstance(logits, (list, tuple)) else (logits,)
     if has_torch_function(parts):  # This makes the op a leaf for torch.fx.

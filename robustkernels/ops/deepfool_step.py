@@ -36,6 +36,17 @@ def deepfool_step_(
     the normal's length in the dual norm. The step towards the nearest is `(distance + extra) *
     (1 + overshoot)` long, and is then clipped. `inward` first drops the components of each normal
     that the bounds already block. A sample with no boundary in reach stays where it is.
+
+    Args:
+        x_adv: the iterates, which the step moves in place.
+        normals: of the boundaries [B, K, D].
+        gaps: to them, in logits [B, K].
+        norm: "l2" or "linf".
+        overshoot: the share by which the step goes past the boundary.
+        extra: added to each distance.
+        inward: whether to leave out what the bounds block.
+        bounds: None, or two sides: each None, a number, or one per channel or per feature.
+        mask: where it is 0, nothing moves.
     """
     region = *split_bounds("deepfool_step_", bounds, x_adv), mask
     return _kernel(x_adv, normals, gaps, norm, overshoot, extra, inward, *region)

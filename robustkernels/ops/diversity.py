@@ -77,9 +77,15 @@ def logdet_diversity(
 ) -> Tensor:
     """How much the branches differ on the wrong classes: 0 if orthogonal, and lower if alike.
 
-    `logits` is [B, N, C] or a sequence of N tensors [B, C], and `labels` is [B]. Per sample this is
+    Per sample this is
     `logdet(U @ U.T + jitter * eye(N))`, where row n of U is branch n's softmax without the label's
     entry, scaled to unit length.
+
+    Args:
+        logits: [B, N, C], or a sequence of N tensors [B, C].
+        labels: class indices [B].
+        jitter: added to the Gram matrix's diagonal.
+        reduction: "mean", "sum" or "none".
     """
     z = dispatch.stack_branches("logdet_diversity", logits)
     dispatch.require_tensor("logdet_diversity", "labels", labels)
@@ -102,13 +108,22 @@ def ensemble_diversity_loss(
 ) -> Tensor:
     """Cross-entropy for an ensemble, with rewards for entropy and diversity.
 
-    `logits` is [B, N, C] or a sequence of N tensors [B, C], `labels` is [B], and `weights` has N
-    entries (all 1 by default). Per sample, with p_n the softmax of branch n:
+    Per sample, with p_n the softmax of branch n:
 
         output_weight * cross_entropy(branch_average(logits), label)
         + sum(weights[n] * cross_entropy(logits[n], label))
         - gamma * entropy(mean(weights[n] * p_n))
         - mu * logdet_diversity(logits, label)
+
+    Args:
+        logits: [B, N, C], or a sequence of N tensors [B, C].
+        labels: class indices [B].
+        weights: one for each branch; by default, all 1.
+        gamma: the weight of the entropy.
+        mu: the weight of the log-determinant.
+        output_weight: the weight of the branch average's cross-entropy.
+        jitter: added to the Gram matrix's diagonal.
+        reduction: "mean", "sum" or "none".
     """
     op = "ensemble_diversity_loss"
     z = dispatch.stack_branches(op, logits)

@@ -105,6 +105,12 @@ def feature_kl(
 
     Both are [B, ...], and each gets a gradient if it asks for one. Per sample, with `log_p` and
     `log_q` the flattened log-softmaxes: `(log_p.exp() * (log_p - log_q)).sum()`.
+
+    Args:
+        features: [B, ...].
+        reference: of the same shape as `features`.
+        temperature: divides the features before their softmax.
+        reduction: "mean", "sum" or "none".
     """
     dispatch.require_tensor("feature_kl", "features", features)
     dispatch.require_tensor("feature_kl", "reference", reference)
@@ -125,8 +131,14 @@ def information_bottleneck_loss(
 ) -> Tensor:
     """`cross_entropy(logits, labels) + beta * feature_kl(features, reference)`, per sample.
 
-    `logits` is [B, C], `labels` is [B], and the features are [B, ...]. The temperature applies to
-    the features alone.
+    Args:
+        logits: [B, C].
+        labels: class indices [B].
+        features: [B, ...].
+        reference: of the same shape as `features`.
+        beta: the weight of the KL term.
+        temperature: divides the features before their softmax.
+        reduction: "mean", "sum" or "none".
     """
     op = "information_bottleneck_loss"
     dispatch.require_tensor(op, "logits", logits)

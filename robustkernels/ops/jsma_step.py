@@ -32,6 +32,14 @@ def jsma_step_(
 
     Of the features that still equal `x` and can move, the two with the largest positive
     `theta * grad` move by `theta`, as far as the bounds allow. Ties go to the first.
+
+    Args:
+        x_adv: the iterates, which the step moves in place.
+        x: the clean inputs.
+        grad: the gradient to ascend, at `x_adv`.
+        theta: how far a feature moves.
+        bounds: None, or two sides: each None, a number, or one per channel or per feature.
+        mask: where it is 0, nothing moves.
     """
     region = *split_bounds("jsma_step_", bounds, x_adv), mask
     return _kernel(x_adv, x, grad, theta, *region).view(torch.bool)

@@ -43,6 +43,22 @@ def carlini_wagner_step_(
     Adam, with moments `mean` and `square` after `step` steps, moves `latent` down |x_adv - x|^2 +
     c hinge, and `x_adv` becomes tanh(latent) stretched to the bounds. `grad` is the gradient that
     ascends the margin, and `success` switches the hinge off. Without both bounds there is no tanh.
+
+    Args:
+        x_adv: the iterates, which the step moves in place.
+        x: the clean inputs.
+        grad: the gradient to ascend, at `x_adv`.
+        latent: the iterates in tanh space.
+        mean: Adam's first moment.
+        square: Adam's second moment.
+        best: the smallest success so far.
+        best_size: its size [B].
+        success: whether `x_adv` fools the model [B].
+        c: the hinge's weight [B].
+        lr: the learning rate.
+        step: how many steps came before.
+        bounds: None, or two sides: each None, a number, or one per channel or per feature.
+        mask: where it is 0, nothing moves.
     """
     region = *split_bounds("carlini_wagner_step_", bounds, x_adv), mask
     return _carlini_wagner_kernel(
@@ -74,6 +90,22 @@ def ead_step_(
     `best` is kept as in `carlini_wagner_step_`, by the `rule` "elastic_net" or "l1". A descent step
     from `x_adv`, shrunk towards `x` by `beta`, gives the new `shrunk`. `x_adv` goes on beyond it by
     `momentum` times its change.
+
+    Args:
+        x_adv: the iterates, which the step moves in place.
+        x: the clean inputs.
+        grad: the gradient to ascend, at `x_adv`.
+        shrunk: the last shrunk iterates.
+        best: the smallest success so far.
+        best_size: its size [B].
+        success: whether `x_adv` fools the model [B].
+        c: the hinge's weight [B].
+        lr: the learning rate.
+        beta: the weight of the L1 term.
+        momentum: FISTA's, for this step.
+        rule: "elastic_net" or "l1".
+        bounds: None, or two sides: each None, a number, or one per channel or per feature.
+        mask: where it is 0, nothing moves.
     """
     region = *split_bounds("ead_step_", bounds, x_adv), mask
     return _ead_kernel(

@@ -81,10 +81,16 @@ def linf_step_(
 
     Equivalent to `x_adv.add_(step_size * grad.sign()).clamp_(x - eps, x + eps).clamp_(*bounds)`.
 
-    `step_size` and `eps` are a number or one per sample. Each side of `bounds` is a number, one
-    value per channel, a tensor that broadcasts to `x`, or None. Where `mask` is 0 the gradient is
-    ignored. `momentum` becomes `decay * momentum + grad / mean(abs(grad))`, per sample and in
-    place, and then stands in for `grad`.
+    Args:
+        x_adv: the iterates, which the step moves in place.
+        x: the clean inputs.
+        grad: the gradient to ascend, at `x_adv`.
+        step_size: a number, or one per sample.
+        eps: the radius: a number, or one per sample.
+        bounds: None, or two sides: each None, a number, or one per channel or per feature.
+        mask: where it is 0, nothing moves.
+        momentum: becomes `decay * momentum + grad / mean(abs(grad))`, and stands in for `grad`.
+        decay: the share of the momentum that is kept.
     """
     return _step(
         "linf_step_", _linf_kernel, x_adv, x, grad, step_size, eps, bounds, mask, momentum, decay
@@ -103,10 +109,21 @@ def l2_step_(
     momentum: Tensor | None = None,
     decay: float = 1.0,
 ) -> Tensor:
-    """One L2 attack step, in place on `x_adv`, which it returns. Arguments are `linf_step_`'s.
+    """One L2 attack step, in place on `x_adv`, which it returns.
 
     Per sample, with `d = x_adv + step_size * grad / grad.norm() - x`, it sets `x_adv` to
     `(x + d * min(1, eps / d.norm())).clamp(*bounds)`. A zero gradient only projects and clips.
+
+    Args:
+        x_adv: the iterates, which the step moves in place.
+        x: the clean inputs.
+        grad: the gradient to ascend, at `x_adv`.
+        step_size: a number, or one per sample.
+        eps: the radius: a number, or one per sample.
+        bounds: None, or two sides: each None, a number, or one per channel or per feature.
+        mask: where it is 0, nothing moves.
+        momentum: becomes `decay * momentum + grad / mean(abs(grad))`, and stands in for `grad`.
+        decay: the share of the momentum that is kept.
     """
     return _step(
         "l2_step_", _l2_kernel, x_adv, x, grad, step_size, eps, bounds, mask, momentum, decay

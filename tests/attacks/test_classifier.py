@@ -1,4 +1,4 @@
-"""Models as users have them: hidden, with any output, mixing their samples, or shared by threads."""
+"""Models as users have them: hidden, with any output, mixing samples, or shared by threads."""
 
 import copy
 import threading
@@ -73,7 +73,9 @@ HIDERS = {
     "method": lambda net: Holder(net).predict,
     "list in a module": Unregistered,
     "global": through_a_global,
-    "computed name": lambda net: lambda x, box=SimpleNamespace(a=net): getattr(box, "A".lower())(x),
+    "computed name": lambda net: partial(
+        lambda box, x: getattr(box, "A".lower())(x), SimpleNamespace(a=net)
+    ),
     "decorated": lambda net: torch.enable_grad()(lambda x: net(x)),
     "data parallel": nn.DataParallel,
 }
@@ -164,7 +166,7 @@ def test_numpy_inside_is_attacked_without_gradients(convert):
 
     report = evaluate(model, (x, y), eps=1.5 * float(exact.max()))
     assert report.robust_accuracy == 0 and "only Square ran" in report.warnings[0]
-    with pytest.raises(ValueError, match="no gradient.*square"):
+    with pytest.raises(ValueError, match=r"no gradient.*square"):
         attacks.pgd(model, x, y, eps=EPS)
 
 
@@ -212,7 +214,7 @@ def test_a_second_input_stays_with_its_sample(name, by_position):
         joined = ALL[name](net, torch.cat([x, meta], 1), y, mask=torch.arange(15) < 12)
         torch.testing.assert_close(x_adv, joined[:, :12], atol=1e-4, rtol=0)
     assert fooled(name, closure, x_adv, y).any()
-    with pytest.raises(ValueError, match="subsets.*mask="):
+    with pytest.raises(ValueError, match=r"subsets.*mask="):
         evaluate(closure, (x, y), eps=EPS)
 
 
@@ -221,7 +223,7 @@ def test_a_second_input_stays_with_its_sample(name, by_position):
 )
 def test_evaluation_refuses_a_model_that_mixes_its_samples(mix):
     net = RowwiseNet()
-    with pytest.raises(ValueError, match="rest of its batch.*batch_size=1"):
+    with pytest.raises(ValueError, match=r"rest of its batch.*batch_size=1"):
         evaluate(lambda x: net(mix(x)), batch_for(net, 8, 12), eps=EPS)
 
 
@@ -237,7 +239,7 @@ def test_a_loss_may_hold_data_for_each_sample(name):
     assert (found == ALL[name](model, x, y, eps=0.02, loss=plain)).float().mean() > 0.99
 
 
-@pytest.mark.parametrize("name", ["default", "pgd", "apgd", "square"])
+@pytest.mark.parametrize("name", ["evaluate", "bim", "apgd", "square"])
 def test_slack_discards_no_success_in_bfloat16(name):
     model, x, _ = linear(10)
     model.weight *= 20
@@ -251,10 +253,12 @@ def test_slack_discards_no_success_in_bfloat16(name):
         was_fooled.logical_or_(((gaps <= 1 / 128) & (logits.argmax(1)[:, None] != y)).any(0))
         return logits
 
-    report = evaluate(watched, (x, y), eps=1 / 128, attacks=[name], options=Options(fast=False))
-    missed = was_fooled & torch.tensor(report.is_robust())
-    # The checks' own probes are not attacks, and may find what one short attack does not.
-    assert 5 < was_fooled.sum() < 55 and missed.sum() <= (0 if name == "default" else 3)
+    settings = {"eps": 1 / 128, "options": Options(fast=False)}
+    if name == "evaluate":
+        is_robust = torch.tensor(evaluate(watched, (x, y), **settings).is_robust())
+    else:
+        is_robust = model(ALL[name](watched, x, y, **settings)).argmax(1) == y
+    assert 5 < was_fooled.sum() < 55 and not (was_fooled & is_robust).any()
 
 
 def test_a_nan_inside_the_ball_fools_the_model():

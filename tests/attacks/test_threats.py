@@ -152,5 +152,5 @@ def test_a_wrong_threat_is_named(keywords, cause):
 
 
 def test_an_unknown_keyword_is_refused():
-    with pytest.raises(TypeError, match="deepfool.*'eps'"):
+    with pytest.raises(TypeError, match=r"deepfool.*'eps'"):
         attacks.deepfool(RowwiseNet(), torch.rand(4, 12), eps=0.1)

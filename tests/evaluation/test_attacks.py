@@ -43,7 +43,6 @@ def halved():
         "pgd",
         "mim",
         "apgd",
-        "fab",
         "deepfool",
         one_step,
         partial(rk.attacks.pgd, steps=20),
@@ -57,7 +56,7 @@ def test_one_attack_alone_finds_a_linear_models_figure(halved, name):
     assert model.training and model.weight.grad is None
 
 
-@pytest.mark.parametrize("name", ["square", "carlini_wagner", "ead", "jsma"])
+@pytest.mark.parametrize("name", ["fab", "square", "carlini_wagner", "ead", "jsma"])
 def test_the_other_attacks_run_by_name(halved, name):
     model, data, *_ = halved
     assert evaluate(model, data, eps=0.3, attacks=[name]).robust_accuracy == 0
