@@ -62,7 +62,7 @@ def seed(text: str) -> int:
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="default: cpu")
+    parser.add_argument("--device", choices=["cpu", "cuda"], help="default: a GPU if there is one")
 
 
 def add_device_and_seed(parser: argparse.ArgumentParser) -> None:
@@ -146,7 +146,7 @@ def _read_npy(path: Path) -> Any:
 
 
 def read_device(arguments: argparse.Namespace) -> torch.device:
-    if arguments.device == "cpu":
+    if arguments.device == "cpu" or not (arguments.device or torch.cuda.is_available()):
         return torch.device("cpu")
     if not torch.cuda.is_available():
         raise ValueError("--device cuda: torch finds no GPU")

@@ -46,7 +46,7 @@ class CommandSettings:
         recipe: sets what is not given; by default PGD-AT, to suit the data.
         teacher: a checkpoint for ib; without it, a teacher is trained first.
         out: the run's folder; by default a new one in runs/.
-        device: by default cpu.
+        device: by default a GPU if there is one.
     """
 
     data: str
@@ -63,7 +63,7 @@ class CommandSettings:
     recipe: str = setting("default", choices=RECIPES)
     teacher: str | None = None
     out: str | None = None
-    device: Literal["cpu", "cuda"] = "cpu"
+    device: Literal["cpu", "cuda"] | None = None
 
 
 def _groups(method: object) -> dict[str, dict[str, Setting]]:

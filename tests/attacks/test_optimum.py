@@ -13,9 +13,10 @@ ORDERS = {"linf": (math.inf, 1), "l2": (2, 2)}  # The norm, and its dual.
 
 
 def linear(classes, device="cpu"):
-    model = nn.Linear(30, classes).to(device).requires_grad_(False)
-    x = 0.5 + 0.03 * torch.randn(12, 30, device=device)
+    """Drawn on the CPU, so that every device gets the same numbers."""
+    model = nn.Linear(30, classes).requires_grad_(False)
     model.bias.copy_(-0.5 * model.weight.sum(1))
+    model, x = model.to(device), (0.5 + 0.03 * torch.randn(12, 30)).to(device)
     return model, x, model(x).argmax(1)
 
 
@@ -139,8 +140,6 @@ def test_a_repeat_ends_a_sample_only_if_it_proves_a_cycle(cause):
 @pytest.mark.parametrize("classes", [2, 10, 40])
 def test_deepfool_finds_the_nearest_boundary(device, norm, classes):
     model, x, y = linear(classes, device)
-    if device == "cuda":  # There float32 gets a wider slack, for TF32.
-        model, x = model.double(), x.double()
     order, dual = ORDERS[norm]
     found = (attacks.deepfool(model, x, y, norm=norm, candidates=None) - x).norm(p=order, dim=1)
     expected = 1.02 * (boundaries(model, x, y, dual).amin(1) + 1e-4)

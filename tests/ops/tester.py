@@ -2,6 +2,7 @@
 
 import json
 import math
+from pathlib import Path
 from typing import ClassVar
 
 import pytest
@@ -179,8 +180,8 @@ class OpTester:
         )
         self.compare(inputs | {name: far.copy_(inputs[name])}, **self.per_sample)
 
-    def test_exact_cases(self, kernel, shared_dir):
-        cases = json.loads((shared_dir / "loss_cases.json").read_text())
+    def test_exact_cases(self, kernel):
+        cases = json.loads(Path(__file__).with_name("exact_cases.json").read_text())
         cases = [case for case in cases if case["op"] == self.name]
         assert cases
         for case in cases:
