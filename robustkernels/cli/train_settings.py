@@ -3,6 +3,7 @@
 import argparse
 import difflib
 import json
+import re
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, is_dataclass
@@ -119,8 +120,12 @@ def read_toml(path: Path) -> Values:
     try:
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except ValueError as error:
+        lines = path.read_text(encoding="utf-8-sig", errors="replace").split("\n")
+        found = re.search(r"at line (\d+)", str(error))
+        shown = f", in {lines[int(found[1]) - 1]!a:.80}" if found else ""
         raise ValueError(
-            f'{path} is not TOML: {error}. Put text and fractions in quotes, as in eps = "8/255"'
+            f"{path} is not TOML in UTF-8: {error}{shown}. Put text and fractions in quotes, as in "
+            'eps = "8/255", and write paths with /'
         ) from error
 
 
@@ -174,6 +179,8 @@ def _exactly(kind: type, name: str) -> Callable[[object], Any]:
     def read(value: object) -> Any:
         if not isinstance(value, kind):
             raise ValueError(f"{value!r} is not {name}")
+        if value == "":
+            raise ValueError("it is empty")
         return value
 
     return read

@@ -177,6 +177,8 @@ def test_an_old_run_is_kept_and_a_failed_start_blocks_nothing(capsys):
         ("", "eps = 8/255", 'eps = "8/255"'),
         ("", "epochs = 1.5", "epochs: '1.5' is not a whole number"),
         ("", 'flip = "no"', "not true or false"),
+        ("", 'data = ""', "data: it is empty"),
+        ("", "lr =\xa01", "in 'lr =\\xa01'"),
         ("", "data = 3", "not text"),
         ("", 'method = "pgd"', "not one of standard"),
     ],

@@ -58,28 +58,33 @@ def test_a_block_that_was_loaded_in_eval_mode_trains(batch):
 
 
 class Scripted(nn.Module):
-    """Constant in its first and third epochs; in the second it is right, with little margin."""
+    """Right in its second epoch, with little margin. In the others it gives 1 above `edge`."""
 
-    def __init__(self):
+    def __init__(self, edge=9.0):
         super().__init__()
+        self.edge = edge
         self.weight = nn.Parameter(torch.zeros(()))
         self.register_buffer("epochs", torch.zeros(()))
 
     def forward(self, x):
         self.epochs += self.training
-        margin = (x - 0.5) * (self.epochs == 2) - 0.01 + 0 * self.weight
+        margin = x - (0.51 if self.epochs == 2 else self.edge) + 0 * self.weight
         return torch.cat([-margin, margin], 1)
 
 
 IMBALANCED = torch.linspace(0.1, 0.61, 50)[:, None], (torch.arange(50) >= 40).long()
 
 
-def test_a_constant_classifier_is_never_kept_over_a_useful_one():
-    model, options = Scripted(), dict(method=PGDAT(0.1, steps=1), validation=IMBALANCED, epochs=3)
+@pytest.mark.parametrize("edge", [9.0, 0.58])
+def test_a_nearly_constant_classifier_is_never_kept_over_a_useful_one(edge):
+    model, options = (
+        Scripted(edge),
+        dict(method=PGDAT(0.1, steps=1), validation=IMBALANCED, epochs=3),
+    )
     with warnings.catch_warnings():
         warnings.simplefilter("error", UselessModel)
         history = fit(model, IMBALANCED, **options)
-    assert history[0].robust_accuracy == 0.8 > history[1].robust_accuracy
+    assert history[0].robust_accuracy > history[1].robust_accuracy
     assert [epoch.best for epoch in history] == [True, True, False] and model.epochs == 2
 
 

@@ -233,7 +233,7 @@ class TrainingLoop:
         with torch.autocast(self.device.type, self.half, enabled=self.half is not None):
             skill = measure_skill(self.state.model, batches, self.ranks)
         robust = 1.0 if kept.robust_accuracy is None else kept.robust_accuracy
-        if skill.may_be_chance:
+        if skill.is_useless:
             fault = (
                 f"is about as good as a constant answer: it gets {skill.balanced_accuracy:.0%} of "
                 f"a class right on average, where chance gets {skill.chance:.0%}"

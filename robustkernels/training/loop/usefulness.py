@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -14,6 +13,7 @@ from robustkernels.data.conversion import Batch
 
 # A useful model's balanced accuracy is at least this multiple of chance.
 _USEFUL = 1.2
+_VARIED, _NEARLY_CONSTANT = 0.75, 0.25
 _STANDARD_ERRORS = 1.5
 _SURELY_USEFUL = 0.9
 
@@ -24,6 +24,13 @@ class Skill(NamedTuple):
     balanced_accuracy: float = 1.0
     chance: float = 0.0
     standard_error: float = 0.0  # Of a random guess's balanced accuracy.
+    # The answers that are not the commonest answer, as a fraction of those that should not be.
+    variety: float = 1.0
+
+    @property
+    def discount(self) -> float:
+        """A factor for its scores: a nearly constant answer is robust, and of little use."""
+        return min(1.0, self.variety / _VARIED)
 
     @property
     def grade(self) -> int:
@@ -31,24 +38,22 @@ class Skill(NamedTuple):
         return sum(self.balanced_accuracy > factor * self.chance for factor in (1 + 1e-9, _USEFUL))
 
     @property
-    def may_be_chance(self) -> bool:
+    def is_useless(self) -> bool:
         by_luck = min(self.chance + _STANDARD_ERRORS * self.standard_error, _SURELY_USEFUL)
-        return self.grade < 2 or self.balanced_accuracy < by_luck
+        return self.grade < 2 or self.balanced_accuracy < by_luck or self.variety < _NEARLY_CONSTANT
 
 
 def measure_skill(model: nn.Module, batches: Iterable[Batch], ranks: Ranks) -> Skill:
     """On every rank's clean batches."""
-    device, labels, right = device_of(model), [], []
+    device, pairs = device_of(model), [torch.zeros(2, 0, dtype=torch.long, device="cpu")]
     with in_mode(model, training=False), torch.no_grad():
-        for x, y in batches:
-            labels.append(y.cpu())
-            right.append(labels[-1][model(x.to(device)).argmax(1).cpu() == labels[-1]])
-    both = zip(*ranks.gather((labels, right)), strict=True)
-    seen, hits = (torch.cat([torch.zeros(0).long(), *chain(*parts)]) for parts in both)
-    classes, counts = seen.unique(return_counts=True)
+        pairs += (torch.stack([y.cpu(), model(x.to(device)).argmax(1).cpu()]) for x, y in batches)
+    labels, answers = torch.cat(ranks.gather(torch.cat(pairs, 1)), 1)
+    classes, counts = labels.unique(return_counts=True)
     if len(classes) < 2:
         return Skill()
-    recalls = hits.bincount(minlength=int(classes.max()) + 1)[classes] / counts.double()
-    chance = 1 / len(classes)
+    hits = labels[labels == answers].bincount(minlength=int(classes.max()) + 1)[classes]
+    chance, commonest = 1 / len(classes), answers.mode().values
     spread = math.sqrt(chance * (1 - chance) * float(counts.reciprocal().sum()))
-    return Skill(float(recalls.mean()), chance, chance * spread)
+    variety = int((answers != commonest).sum()) / int((labels != commonest).sum())
+    return Skill(float((hits / counts.double()).mean()), chance, chance * spread, variety)

@@ -65,7 +65,8 @@ class Scores(NamedTuple):
     @property
     def merit(self) -> tuple[float, ...]:
         """What epochs are compared by. No attack can fool a constant answer, so that ranks last."""
-        return self.skill.grade, self.robust or 0, self.clean or 0
+        discount = self.skill.discount
+        return self.skill.grade, discount * (self.robust or 0), discount * (self.clean or 0)
 
     @property
     def shows_overfitting(self) -> bool:
