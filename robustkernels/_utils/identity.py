@@ -11,7 +11,7 @@ import numbers
 import os
 import types
 from collections import deque
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -45,7 +45,7 @@ def digest(*tensors: Tensor | np.ndarray) -> str:
     return total.hexdigest()[:16]
 
 
-def identity_of(value: object, *, weights: bool = True) -> Any:
+def identity_of(value: object, *, weights: bool = True, apart: Iterable[object] = ()) -> Any:
     """JSON that is equal for values that compute the same, and that holds no address.
 
     A user's function or class counts with its code and the outer values that it reads, but not
@@ -54,8 +54,10 @@ def identity_of(value: object, *, weights: bool = True) -> Any:
     Args:
         value: a setting, a function, a model or any other object.
         weights: whether the values of a module's parameters and buffers count.
+        apart: objects that count only by their class wherever they are met, such as the model
+            that is being trained.
     """
-    return _Describer(weights).describe(value)
+    return _Describer(weights, apart).describe(value)
 
 
 def check_same(saved: Mapping[str, Any], wanted: Mapping[str, Any], describe: str) -> None:
@@ -84,9 +86,11 @@ def _hashed(identity: object) -> str:
 
 
 class _Describer:
-    def __init__(self, weights: bool) -> None:
+    def __init__(self, weights: bool, apart: Iterable[object]) -> None:
         self._weights, self._depth = weights, 0
         self._seen: dict[int, tuple[object, Any]] = {}  # Holds each value, so no id is reused.
+        self._seen |= {id(value): (value, type(value).__name__) for value in apart}
+        self._apart = set(self._seen)
 
     def describe(self, value: Any) -> Any:
         if isinstance(value, enum.Enum):
@@ -119,7 +123,8 @@ class _Describer:
         if isinstance(value, os.PathLike):
             return os.fsdecode(value)
         if isinstance(value, nn.Module):
-            return self._module(unwrap_model(value))
+            inner = unwrap_model(value)
+            return self._module(value) if inner is value else self.describe(inner)
         if isinstance(value, Mapping):
             return {str(self.describe(key)): self.describe(item) for key, item in value.items()}
         if isinstance(value, list | tuple | deque):
@@ -186,7 +191,7 @@ class _Describer:
         if self._weights:
             changing = bytecode.changing_attributes(type(model))[0]
             tensors = [*model.named_parameters(), *model.named_buffers()]
-            kept = [tensor for name, tensor in tensors if name not in changing]
+            kept = [t for name, t in tensors if name not in changing and id(t) not in self._apart]
             found["weights"] = digest(*kept, *_quantised(list(model.state_dict().values())))
         return found
 

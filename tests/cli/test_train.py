@@ -6,6 +6,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -124,6 +125,28 @@ def test_every_recipe_resumes(recipe, monkeypatch):
         assert main(["train", *words.split()]) == 130
     train("--resume run --quiet")
     assert json.loads(Path("run/metrics.jsonl").read_text())["images"] == 4
+
+
+def test_the_threat_flags_reach_the_attack_and_the_printed_command(monkeypatch, capsys):
+    torch.manual_seed(0)
+    x = (torch.randint(-8, 9, (16, 1, 8, 8)) / 8).numpy()
+    np.savez("data.npz", x=x, y=np.arange(16) % 2)
+    np.save("mask.npy", np.eye(8))
+    shifts, call = [], rk.training.PGD.__call__
+
+    def spy(attack, model, x, y):
+        shifts.append((result := call(attack, model, x, y)) - x)
+        return result
+
+    monkeypatch.setattr(rk.training.PGD, "__call__", spy)
+    Path("run.toml").write_text("bounds = [-1, 1]\nscale = 2\n")
+    words = "--data data.npz --model small-cnn --eps 1/8 --epochs 1 --quiet --out run"
+    train(f"run.toml {words} --mask mask.npy --levels 17")
+    assert torch.equal(torch.cat(shifts).abs().amax((0, 1)), torch.eye(8) / 4)
+    assert not torch.cat(shifts).mul(8).frac().any()
+    assert "--bounds -1 1 --scale 2 --mask mask.npy --levels 17" in capsys.readouterr().out
+    train("--resume run --quiet")
+    assert "has method = " in error_of("--resume run --scale 1", capsys)
 
 
 def test_a_settings_file_of_the_users_is_kept():

@@ -3,6 +3,7 @@
 import copy
 import warnings
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -235,6 +236,9 @@ CHANGES = {
     "method by its loss": lambda m, n: dict(
         method=Standard(loss=nn.CrossEntropyLoss(Y[:10] + 1.0 * n))
     ),
+    "method that reads the model": lambda m, n: dict(
+        method=Standard(loss=lambda z, y: z.mean() + n * next(m.parameters()).norm())
+    ),
     "augment": lambda m, n: dict(augment=partial(torch.div, other=n)),
     "model": lambda m, n: dict(model=nn.Sequential(m, (nn.ReLU(), nn.Tanh())[n - 1])),
 }
@@ -266,6 +270,49 @@ def test_every_form_of_data_gives_the_same_run(form, linear, batch):
     (found,) = fit(linear, form(*batch), validation=form(*batch))
     assert found.loss == pytest.approx(expected.loss)
     assert found.validation_accuracy == expected.validation_accuracy
+
+
+class Giving(nn.Module):
+    """A model whose logits come back in another form. It has a head that training leaves unused."""
+
+    def __init__(self, form, columns=10):
+        super().__init__()
+        torch.manual_seed(0)
+        self.auxiliary, self.head, self.form = nn.Linear(64, 10), nn.Linear(64, columns), form
+
+    def forward(self, x):
+        x = x.sub_(0.5) if self.form == "in place" else x - 0.5
+        auxiliary, z = self.auxiliary(x.flatten(1)), self.head(x.flatten(1))
+        forms = {
+            "object": lambda: SimpleNamespace(logits=z),
+            "dict": lambda: {"logits": z, "more": auxiliary},
+            "auxiliary": lambda: (z, auxiliary) if self.training else z,
+            "softmax": lambda: z.softmax(1),
+            "one logit": lambda: z[:, 0],
+            "sigmoid": z.sigmoid,
+            "padded": lambda: nn.functional.pad(z, (1, 0)),
+        }
+        return forms.get(self.form, lambda: z)()
+
+
+@pytest.mark.parametrize(
+    "form", ["object", "dict", "auxiliary", "softmax", "in place", "one logit", "sigmoid"]
+)
+def test_every_form_of_output_gives_the_same_run(form, batch, tmp_path):
+    is_binary = form in ("one logit", "sigmoid")
+    x, y = batch[0].clone(), batch[1] % 2 if is_binary else batch[1]
+
+    def train(form):
+        model = Giving(form, 1 if is_binary else 10)
+        method = rk.training.TRADES(0.1, steps=2, awp=0.01)
+        options = dict(validation=(x, y), ema=0.5, out=tmp_path / form)
+        (epoch,) = fit(model, (x, y), method=method, batch_size=16, **options)
+        InformationBottleneck(model, eps=0.1).step(model.train(), SGD(model.parameters()), x, y)
+        saved = rk.models.load_weights(copy.deepcopy(model), tmp_path / form / "best.safetensors")
+        return model.state_dict(), saved.state_dict(), epoch.loss, epoch.robust_accuracy
+
+    torch.testing.assert_close(train(form), train("padded" if is_binary else "plain"))
+    assert torch.equal(x, batch[0])
 
 
 def test_class_names_reach_the_checkpoints_and_the_validation_data(tmp_path):

@@ -17,6 +17,7 @@ import robustkernels as rk
 from robustkernels._utils import distributed as rk_distributed
 from robustkernels.cli import main
 from tests.training.kit import METHODS, make_multi_exit, make_resnet
+from tests.training.test_safety import Giving
 
 rank, folder = int(sys.argv[1]), Path(sys.argv[2])
 distributed.init_process_group(
@@ -73,6 +74,11 @@ for name, is_shared in {"shared": True, "alone": False}.items():
     record(name, model)
     facts = [epoch.loss, epoch.images, epoch.validation_accuracy]
     results[f"{name}: epoch"] = torch.tensor(facts, dtype=torch.float64)
+
+
+model = Giving("auxiliary").double()
+fit(model, method=rk.training.FastAT(0.1), validation=(x[:1], y[:1]))
+record("auxiliary head", model)
 
 
 def dying_after(batches):

@@ -10,7 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 from robustkernels._utils.distributed import Ranks
 from robustkernels._utils.modules import device_of, in_mode
 from robustkernels._utils.torch_private import broadcast_coalesced
-from robustkernels.training.methods.passes import parallel_wrapper
+from robustkernels.engine.backends import without_cudnn
+from robustkernels.training.methods.passes import logits_model, parallel_wrapper
 
 
 @contextmanager
@@ -35,8 +36,8 @@ def in_parallel(model: nn.Module, ranks: Ranks, x: Tensor) -> Iterator[nn.Module
 def _has_unused_weights(model: nn.Module, x: Tensor) -> bool:
     """Such as an auxiliary head's, for whose gradients the wrapper would wait."""
     weights = [weight for weight in model.parameters() if weight.requires_grad]
-    with in_mode(model, training=False):
-        total = model(x).sum()
+    with in_mode(model, training=False), without_cudnn():  # Its RNNs have no eval backward.
+        total = logits_model(model, x)(x).sum()
     return any(slope is None for slope in torch.autograd.grad(total, weights, allow_unused=True))
 
 

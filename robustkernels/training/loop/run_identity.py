@@ -21,6 +21,7 @@ class RunIdentity:
     def __init__(self, setup: Setup) -> None:
         self.options, self.model, self.optimizer = setup.options, setup.network, setup.optimizer
         self.schedule, self.loader, self.held_out = setup.schedule, setup.loader, setup.held_out
+        self._identities = setup.identities
 
     def record(self) -> dict[str, Any]:
         """As JSON. A model's first weights do not count, as a checkpoint replaces them."""
@@ -37,7 +38,7 @@ class RunIdentity:
             validation=self.held_out and self.held_out.fingerprint(),
             model=identity_of(self.model, weights=False),
         )
-        return {name: identity_of(value) for name, value in given.items()}
+        return self._identities(given)
 
     def check_version_1(self, saved: dict[str, Any], describe: str) -> None:
         """Version 1 kept less, and kept objects as the text of their `repr`."""

@@ -1,5 +1,7 @@
 """Checks a call of `rk.fit`, without changing a weight or a file."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
@@ -17,6 +19,7 @@ from robustkernels.training.loop.frozen import trained_weights
 from robustkernels.training.loop.loader import Loader
 from robustkernels.training.loop.options import FitOptions
 from robustkernels.training.loop.validation import Validator, hold_out
+from robustkernels.training.methods.passes import logits_model
 from robustkernels.training.schedules import make_optimizer
 
 _DEFAULT_RATE = 1e-3
@@ -41,16 +44,16 @@ class Setup:
         with seeded(seed_for(options.seed, "example", ranks.rank), self.device):
             self._first_batch = self.loader.example()
         self.example, self.classes = self._rehearse(source, self._first_batch)
+        logits_model(self.network, self.example, anew=True)
 
+        self.batch_size = options.batch_size // ranks.count  # On this rank.
+        if isinstance(source.data, DataLoader | list | tuple) and not source.is_indexed:
+            self.batch_size = len(self._first_batch[1])
         self.validator = None
         if self.held_out:
-            size = options.batch_size // ranks.count
-            if isinstance(source.data, DataLoader | list | tuple) and not source.is_indexed:
-                size = len(self._first_batch[1])
-            self.validator = Validator(
-                self.held_out, options.method.attack, size, ranks, options.seed
-            )
-            self._rehearse(self.held_out, next(self.held_out.batches(min(2, size))))
+            attack = options.method.attack
+            self.validator = Validator(self.held_out, attack, self.batch_size, ranks, options.seed)
+            self._rehearse(self.held_out, self.validator.example)
 
         self.schedule = options.schedule
         if options.optimizer is None:
@@ -59,6 +62,13 @@ class Setup:
         self.optimizer = options.optimizer or make_optimizer(model, "adam", rate)
         if trained_weights(self.optimizer).isdisjoint(model.parameters()):
             raise ValueError("fit: the optimizer holds none of the weights that this model trains")
+
+    def identities(self, values: dict[str, Any]) -> dict[str, Any]:
+        """A function that reads the model or the optimizer stays the same as those change."""
+        model, optimizer = self.network, self.optimizer
+        apart: list[object] = [*model.modules(), *model.parameters(), *model.buffers(), optimizer]
+        apart += [*trained_weights(optimizer), *filter(None, [self.options.scheduler])]
+        return {name: identity_of(value, apart=apart) for name, value in values.items()}
 
     def check_ranks_agree(self) -> None:
         """They may start from other weights, as all take those of rank 0."""
@@ -94,7 +104,7 @@ class Setup:
         )
         names = ("epochs", "batch_size", "eps_ramp", "ema", "keep", "stop_on_overfitting")
         found |= {name: getattr(options, name) for name in names}
-        return {name: identity_of(value) for name, value in found.items()}
+        return self.identities(found)
 
     def _rehearse(self, source: DataSource, batch: Batch) -> tuple[Tensor, int]:
         """Finds on two images what would fail late, or on a GPU without a message."""

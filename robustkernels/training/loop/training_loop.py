@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from robustkernels._utils.modules import in_mode
 from robustkernels._utils.seeds import seed_for, seeded
 from robustkernels.data.conversion import Batch
+from robustkernels.evaluation.accuracy import run_attacks
 from robustkernels.training.adversaries.adversary import Adversary
 from robustkernels.training.loop.acceleration import accelerated
 from robustkernels.training.loop.folder import LAST, RunFolder
@@ -19,7 +20,7 @@ from robustkernels.training.loop.parallel import broadcast_buffers
 from robustkernels.training.loop.setup import Setup, check_labels
 from robustkernels.training.loop.state import Epoch, EpochTotals, State
 from robustkernels.training.loop.undo import Undo
-from robustkernels.training.loop.usefulness import measure_skill
+from robustkernels.training.loop.usefulness import skill_of
 from robustkernels.training.loop.validation import Scores
 from robustkernels.training.methods.method import Method
 
@@ -51,6 +52,7 @@ class TrainingLoop:
         self._looks_at_epochs = any(
             self.ranks.gather(bool(self.validator or self.options.on_epoch))
         )
+        self._batch_size = setup.batch_size
         self._recent: list[Batch] = []  # To judge a run that has no validation data.
 
     def run(self) -> None:
@@ -229,9 +231,10 @@ class TrainingLoop:
         return scores.shows_overfitting and (is_one_step or (scores.robust or 0) < peak / 2)
 
     def _warn_if_useless(self, kept: Epoch) -> None:
-        batches = self.validator.batches() if self.validator else self._recent
+        data = self.validator.data if self.validator else iter(self._recent)
         with torch.autocast(self.device.type, self.half, enabled=self.half is not None):
-            skill = measure_skill(self.state.model, batches, self.ranks)
+            found = run_attacks(self.state.model, data, batch_size=self._batch_size, owner="fit")
+        skill = skill_of(found, self.ranks)
         robust = 1.0 if kept.robust_accuracy is None else kept.robust_accuracy
         if skill.is_useless:
             fault = (

@@ -1,15 +1,12 @@
 """Tells a useful classifier from one that gives nearly every image the same class."""
 
 import math
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
-from torch import nn
 
 from robustkernels._utils.distributed import Ranks
-from robustkernels._utils.modules import device_of, in_mode
-from robustkernels.data.conversion import Batch
+from robustkernels.evaluation.accuracy import Predictions
 
 # A useful model's balanced accuracy is at least this multiple of chance.
 _USEFUL = 1.2
@@ -43,12 +40,9 @@ class Skill(NamedTuple):
         return self.grade < 2 or self.balanced_accuracy < by_luck or self.variety < _NEARLY_CONSTANT
 
 
-def measure_skill(model: nn.Module, batches: Iterable[Batch], ranks: Ranks) -> Skill:
-    """On every rank's clean batches."""
-    device, pairs = device_of(model), [torch.zeros(2, 0, dtype=torch.long, device="cpu")]
-    with in_mode(model, training=False), torch.no_grad():
-        pairs += (torch.stack([y.cpu(), model(x.to(device)).argmax(1).cpu()]) for x, y in batches)
-    labels, answers = torch.cat(ranks.gather(torch.cat(pairs, 1)), 1)
+def skill_of(found: Predictions, ranks: Ranks) -> Skill:
+    """From every rank's clean predictions."""
+    labels, answers = torch.cat(ranks.gather(torch.stack([found.labels, found.clean])), 1)
     classes, counts = labels.unique(return_counts=True)
     if len(classes) < 2:
         return Skill()

@@ -1,10 +1,9 @@
 """Holds data out, and scores the model on it after each epoch."""
 
-from collections.abc import Iterator
 from functools import partial
-from itertools import islice
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -13,10 +12,10 @@ from robustkernels._utils.modules import device_of
 from robustkernels._utils.seeds import seed_for, seeded
 from robustkernels.attacks import fgsm, pgd
 from robustkernels.data import Data, DataSource, ImageSet
-from robustkernels.data.conversion import Batch
 from robustkernels.evaluation.accuracy import run_attacks
 from robustkernels.training.adversaries.adversary import Adversary, Attack
-from robustkernels.training.loop.usefulness import Skill, measure_skill
+from robustkernels.training.loop.usefulness import Skill, skill_of
+from robustkernels.training.methods.passes import logits_model
 
 Validation = Data | int | Literal["auto"] | None
 
@@ -33,6 +32,7 @@ def hold_out(
     size = len(source.data) if source.is_indexed else 0
     if isinstance(validation, str) and validation == "auto":
         validation = min(size // 10, _MOST_HELD_OUT) if size >= _LEAST_TO_SPLIT else 0
+    validation = int(validation) if isinstance(validation, np.integer) else validation
     if isinstance(validation, str | float | bool):
         raise TypeError(
             f"fit: validation must be data, a number of images, 'auto' or None, not {validation!r}"
@@ -84,9 +84,12 @@ class Validator:
     ) -> None:
         if not data.is_repeatable:
             raise ValueError("fit: the validation data can be read only once; pass a list")
-        if next(data.batches(1), None) is None:
+        if (example := next(data.batches(min(2, batch_size)), None)) is None:
             raise ValueError("fit: the validation data is empty")
-        self._data, self._batch_size, self._ranks, self._seed = data, batch_size, ranks, seed
+        if data.is_indexed and ranks.count > 1:
+            data = data.subset(torch.arange(len(data.data))[ranks.rank :: ranks.count])
+        self.example, self.data, self._batch_size = example, data, batch_size
+        self._ranks, self._seed = ranks, seed
         self._attacks: list[Attack] = [] if attack is None else [attack]
         if isinstance(attack, Adversary):
             ball = attack.threat
@@ -94,20 +97,13 @@ class Validator:
             self._attacks = [several, partial(fgsm, **ball)]
 
     def __call__(self, model: nn.Module) -> Scores:
+        device = device_of(model)
         # The same noise in every epoch, so that scores differ only by the weights.
-        with seeded(seed_for(self._seed, "validation"), device_of(model)):
-            with self._ranks.failing_together():
-                found = run_attacks(
-                    model, self.batches(), self._attacks, batch_size=self._batch_size, owner="fit"
-                )
-            seen, *right = self._ranks.sum([len(found.labels), *found.correct_counts()])
-            skill = measure_skill(model, self.batches(), self._ranks)
-        if not seen:
-            raise ValueError("fit: the validation data is empty")
+        with seeded(seed_for(self._seed, "validation"), device), self._ranks.failing_together():
+            model = logits_model(model, self.example[0].to(device))
+            found = run_attacks(
+                model, self.data, self._attacks, batch_size=self._batch_size, owner="fit"
+            )
+        seen, *right = self._ranks.sum([len(found.labels), *found.correct_counts()])
         accuracies: list[Any] = [count / seen for count in right]
-        return Scores(*accuracies)._replace(skill=skill)
-
-    def batches(self) -> Iterator[Batch]:
-        """This rank's part."""
-        first, step = (self._ranks.rank, self._ranks.count) if self._data.is_indexed else (0, 1)
-        return islice(self._data.batches(self._batch_size), first, None, step)
+        return Scores(*accuracies)._replace(skill=skill_of(found, self._ranks))

@@ -62,7 +62,7 @@ class InformationBottleneck(Method, name="ib"):
     def updates(self, model: nn.Module, x: Tensor, y: Tensor) -> Iterator[Inputs]:
         for _, _, x_adv in super().updates(model, x, y):
             with torch.no_grad():
-                _, reference = logits_and_features(self.teacher, x)
+                _, reference = logits_and_features(self.teacher, x.clone())
             yield x_adv, y, reference
             yield x, y, reference
 

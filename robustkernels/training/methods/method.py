@@ -16,7 +16,12 @@ from robustkernels._utils.settings import keywords_of
 from robustkernels.data import as_batch
 from robustkernels.training.adversaries.adversary import Attack
 from robustkernels.training.methods.losses import CrossEntropy, Loss, TorchLoss, as_loss
-from robustkernels.training.methods.passes import Function, in_one_pass
+from robustkernels.training.methods.passes import (
+    Function,
+    in_one_pass,
+    logits_model,
+    parallel_wrapper,
+)
 from robustkernels.training.methods.weight_perturbation import at_worst_weights
 
 Self = TypeVar("Self", bound="Method")
@@ -130,8 +135,10 @@ class Method(ABC):
         x, y = as_batch((x, y))
         if isinstance(self.loss, TorchLoss):
             self.loss.follow(x)
+        wrapper = parallel_wrapper(model)
+        model = logits_model(model if wrapper is None else wrapper.module, x)
         for inputs in self.updates(model, x, y):
-            yield in_one_pass(objective, model, *inputs)
+            yield in_one_pass(objective, model, wrapper, *inputs)
             torch.clear_autocast_cache()  # It would hold the weights from before the update.
 
     def step(self, model: nn.Module, optimizer: Optimizer, x: Tensor, y: Tensor) -> Tensor:
