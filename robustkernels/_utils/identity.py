@@ -76,8 +76,8 @@ def _unlike(value: Any, other: Any) -> str:
     if "class" in value and (not isinstance(other, dict) or other.get("class") != value["class"]):
         return str(value["class"])
     other = other if isinstance(other, dict) else {}
-    keys = [key for key in value | other if value.get(key) != other.get(key)]
-    parts = ", ".join(f"{key}={_unlike(value.get(key), other.get(key))}" for key in keys)
+    keys = [key for key in value | other if value.get(key, ...) != other.get(key, ...)]
+    parts = ", ".join(f"{key}={_unlike(value.get(key, 'default'), other.get(key))}" for key in keys)
     return f"{value.get('class', '')}({parts})"
 
 
@@ -171,6 +171,11 @@ class _Describer:
             is_frozen = kind.__dataclass_params__.frozen  # Then any other attribute is a cache.
             names = [*declared, *(() if is_frozen else getattr(value, "__dict__", ()))]
             names = [name for name in names if declared.get(name, True)]
+            if kind.__module__.startswith("robustkernels."):  # So that a release can add a field.
+                defaults = {f.name: self.describe(f.default) for f in dataclasses.fields(value)}
+                held = self._attributes(value, names)
+                changed = {k: v for k, v in held.items() if k not in defaults or v != defaults[k]}
+                return {"class": self.describe(kind), **changed}
         elif isinstance(value, Iterator) or not bytecode.holds_settings(kind):
             is_plain = isinstance(value, torch.dtype | complex | range | slice)
             return repr(value) if is_plain else kind.__name__

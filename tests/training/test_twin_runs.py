@@ -13,7 +13,7 @@ from robustkernels.training import TRADES, EnsembleDiversity, InformationBottlen
 PRECISIONS = pytest.mark.parametrize(
     ("dtype", "images", "tolerance"), [(torch.float64, 640, 1e-10), (torch.float32, 128, 1e-5)]
 )
-STEP = ("attacks.gradient", "linf_step_")
+STEP = ("attacks.norms.Linf", "linf_step_", "step_")
 
 
 @pytest.fixture
@@ -29,9 +29,9 @@ def check_twins(digits, monkeypatch, dtype, images, tolerance):
     def check(model, method, ops):
         fused = train(model, method)
         stand_ins = []
-        for module, name in ops:
+        for module, name, *alias in ops:
             stand_ins.append(Mock(wraps=getattr(rk.reference, name)))
-            monkeypatch.setattr(f"robustkernels.{module}.{name}", stand_ins[-1])
+            monkeypatch.setattr(f"robustkernels.{module}.{(alias or [name])[0]}", stand_ins[-1])
         torch.testing.assert_close(fused, train(model, method), rtol=0, atol=tolerance)
         assert all(stand_in.called for stand_in in stand_ins)
         assert all(not torch.equal(fused[name], start) for name, start in model.named_parameters())

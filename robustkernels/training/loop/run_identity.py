@@ -63,7 +63,10 @@ class RunIdentity:
         names, groups = {weight: name for name, weight in self.model.named_parameters()}, {}
         for number, group in enumerate(self.optimizer.param_groups):
             cycled = ("momentum", "betas") if "max_momentum" in group else ()
-            groups[number] = {k: v for k, v in group.items() if k not in {*_NO_SETTINGS, *cycled}}
+            ignored = {*_NO_SETTINGS, *cycled}
+            # What is switched off does not count, as versions of torch add such keys.
+            switched_on = {k: v for k, v in group.items() if v is not None and v is not False}
+            groups[number] = {k: v for k, v in switched_on.items() if k not in ignored}
             trained = [(names.get(w), w.shape) for w in group["params"] if w.requires_grad]
             groups[number]["trains"] = hashlib.sha256(repr(trained).encode()).hexdigest()[:16]
         return groups
