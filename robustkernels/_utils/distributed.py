@@ -73,7 +73,12 @@ class Ranks:
 
 @contextmanager
 def joined_ranks(
-    share: bool, job: str = "evaluate", *, option: str = "share", may_go_alone: bool = True
+    share: bool,
+    job: str = "evaluate",
+    *,
+    option: str = "share",
+    may_go_alone: bool = True,
+    seconds: float | None = None,
 ) -> Iterator[Ranks]:
     """The ranks of the default process group, which is started if torchrun has left it to us.
 
@@ -81,17 +86,18 @@ def joined_ranks(
         share: False gives this rank alone.
         job: ranks meet only for a job of the same name, which messages begin with.
         option: the caller's name for `share`.
-        may_go_alone: what a rank does if the others have not come in `MEETING_SECONDS`: go on
-            alone with a warning, or raise.
+        may_go_alone: what a rank does if the others have not come in time: go on alone with a
+            warning, or raise.
+        seconds: how long it waits for them; by default `MEETING_SECONDS`.
     """
-    store, rank, count = _find_store(share)
+    (store, rank, count), seconds = _find_store(share), seconds or MEETING_SECONDS
     if count == 1:
         yield Ranks()
         return
     # While this rank may be busy alone, the others wait for it at their next job.
     with _announced(store, job, may_go_alone or not share):
-        if not (share and _meet(store, job, rank, count, patient=not may_go_alone)):
-            missing = f"{job}: the other ranks did not make this call within {MEETING_SECONDS:g} s"
+        if not (share and _meet(store, job, rank, count, seconds, patient=not may_go_alone)):
+            missing = f"{job}: the other ranks did not make this call within {seconds:g} s"
             advice = f"Pass {option}=False where a rank works alone"
             if share and not may_go_alone:
                 raise RuntimeError(
@@ -152,14 +158,14 @@ def _announced(store: Any, job: str, is_lone: bool) -> Iterator[None]:
             store.add("lone jobs", -1)
 
 
-def _meet(store: Any, job: str, rank: int, count: int, patient: bool) -> bool:
+def _meet(store: Any, job: str, rank: int, count: int, seconds: float, patient: bool) -> bool:
     """Whether all ranks came. No collective is used, as the others may be in one of their own.
 
     One key holds the number of the meeting and the ranks that wait for it, and changes atomically.
     So either all ranks see it take place, or a rank that gives up leaves no trace.
     """
     key, me, joined = f"meeting/{job}", str(rank), None
-    deadline = time.monotonic() + MEETING_SECONDS
+    deadline = time.monotonic() + seconds
     store.compare_set(key, "", "0")
     while True:
         state = store.get(key).decode()
@@ -168,7 +174,7 @@ def _meet(store: Any, job: str, rank: int, count: int, patient: bool) -> bool:
             return True
         others = [other for other in waiting if other != me]
         if patient and store.add("lone jobs", 0) > len(_own_lone_jobs):
-            deadline = time.monotonic() + MEETING_SECONDS
+            deadline = time.monotonic() + seconds
         if len(others) == count - 1:
             if _replace(store, key, state, str(int(number) + 1)):
                 return True

@@ -28,6 +28,7 @@ from robustkernels.training.loop.folder import BEST, LAST
 
 HELP = "Train a classifier, by default with PGD-AT. Flags override the file, and both the recipe."
 
+_START_SECONDS = 600  # Every rank runs the command, but machines may be slow to start it.
 _SMALL_BATCH = 1 << 23  # Values. A batch of more has its need of memory checked.
 
 
@@ -56,7 +57,7 @@ def _method_in(words: Sequence[str]) -> object:
 def run(arguments: argparse.Namespace) -> None:
     resume = bool(arguments.resume)
     with ExitStack() as stack:
-        with joined_ranks(True, "train", may_go_alone=False) as ranks:
+        with joined_ranks(True, "train", may_go_alone=False, seconds=_START_SECONDS) as ranks:
             values = ranks.on_first(lambda: _read_settings(arguments))
             with ranks.failing_together():
                 command, recipe = _split(values)

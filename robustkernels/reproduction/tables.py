@@ -78,8 +78,8 @@ def _cell(
     return dict(paper=paper[attack][n] if attack in paper else None, ours=list(map(_percent, ours)))
 
 
-def _percent(share: float) -> float:
-    return round(100 * share, 4)
+def _percent(fraction: float) -> float:
+    return round(100 * fraction, 4)
 
 
 def _show_attack(row: dict[str, Any]) -> str:

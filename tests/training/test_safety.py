@@ -267,7 +267,7 @@ def test_a_resume_takes_the_same_objects_or_equal_ones_and_no_others(name, tmp_p
 def test_every_form_of_data_gives_the_same_run(form, linear, batch):
     linear[1].p = 0
     (expected,) = fit(copy.deepcopy(linear), batch, validation=batch)
-    (found,) = fit(linear, form(*batch), validation=form(*batch))
+    (found,) = fit(linear, form(*batch), validation=form(*batch), batch_size=np.int64(32))
     assert found.loss == pytest.approx(expected.loss)
     assert found.validation_accuracy == expected.validation_accuracy
 

@@ -91,6 +91,7 @@ class FitOptions:
         for name, most in _MOST.items():
             if getattr(self, name) > most:
                 raise ValueError(f"fit: {name} is at most {most:,}, not {getattr(self, name):,}")
+            vars(self)[name] = int(getattr(self, name))  # It may be NumPy's.
         check_choice("fit", "keep", self.keep, ("best", "last"))
         if not isinstance(self.method, Method):
             raise TypeError(f"fit: method must be a Method instance, not {self.method!r}")

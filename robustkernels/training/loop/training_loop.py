@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from robustkernels._utils.modules import in_mode
 from robustkernels._utils.seeds import seed_for, seeded
+from robustkernels.data import ImageSet
 from robustkernels.data.conversion import Batch
 from robustkernels.evaluation.accuracy import run_attacks
 from robustkernels.training.adversaries.adversary import Adversary
@@ -96,7 +97,7 @@ class TrainingLoop:
                 x, y = self._next(batches)
                 if index < totals.batches:  # Trained on before the run was resumed.
                     continue
-                if y.is_cpu:
+                if y.is_cpu and not isinstance(self.loader.source.data, ImageSet):
                     check_labels(y, self.classes)
                 x, y = x.to(self.device, non_blocking=True), y.to(self.device, non_blocking=True)
                 x = self.options.augment(x) if self.options.augment else x

@@ -21,11 +21,20 @@ class Loss(Protocol):
     """Split in three, so that a method can take the loss and the logits from one pass."""
 
     def outputs(self, model: nn.Module, x: Tensor) -> Tensor:
-        """What the loss reads of the model."""
+        """What the loss reads of the model.
+
+        Args:
+            model: what is trained.
+            x: a batch.
+        """
         return model(x)
 
     def logits(self, outputs: Tensor) -> Tensor:
-        """``model(x)``, from those outputs."""
+        """``model(x)``, without another pass.
+
+        Args:
+            outputs: what ``outputs`` gave.
+        """
         return outputs
 
     def __call__(self, outputs: Tensor, y: Tensor) -> Tensor:
