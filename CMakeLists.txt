@@ -38,7 +38,7 @@ target_link_libraries(_kernels PRIVATE torch_cpu ${CMAKE_DL_LIBS})
 install(TARGETS _kernels DESTINATION robustkernels)
 
 function(add_instruction_set name)
-  add_library(cpu_${name} OBJECT csrc/cpu/backend.cpp)
+  add_library(cpu_${name} OBJECT csrc/cpu/backend.cpp csrc/convolution/kernels.cpp)
   target_compile_definitions(cpu_${name} PRIVATE RK_ISA=${name})
   # GCC 12 reports its own AVX-512 header as reading uninitialised values.
   target_compile_options(cpu_${name} PRIVATE ${ARGN} -fno-math-errno -ffp-contract=fast -Wall -Wextra

@@ -70,6 +70,9 @@ class Call final : Host {
   // Allocates the loss and points `op` at it.
   Tensor loss(Op& op, Reduction reduction, Dtype dtype);
 
+  // For a kernel that is not one of `AllOps`.
+  Host& host() { return *this; }
+
   template <class Kernel>
   void launch(Kernel& op) {
     if (op.samples == 0) op.samples = samples();

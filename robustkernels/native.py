@@ -25,6 +25,11 @@ def instruction_sets() -> list[str]:
     return list(_INSTRUCTION_SETS)
 
 
+def instruction_set() -> str:
+    """The CPU build in use."""
+    return _instruction_set
+
+
 def use_instruction_set(name: str) -> None:
     """Run all CPU kernels with one of `instruction_sets()` from now on.
 

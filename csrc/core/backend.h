@@ -48,19 +48,24 @@ class Host {
   ~Host() = default;
 };
 
+struct ConvolutionKernels;
+
 struct Backend {
   void (*launch[AllOps::size])(const Op& op, Host& host);
   // Its kernels check labels and budgets themselves, because the host would have to wait for them.
   bool asserts_values;
   // Only the emulator has this. It hears of each buffer that the next launch may touch.
   void (*watch)(void* data, size_t bytes, bool is_new);
+  // Only the instruction sets have these.
+  const ConvolutionKernels* convolution;
 };
 
 // `Launcher<X>::launch` runs op X.
 template <template <class> class Launcher, class... Each>
 constexpr Backend make_backend(OpList<Each...>, bool asserts_values,
-                               decltype(Backend::watch) watch = nullptr) {
-  return {{&Launcher<Each>::launch...}, asserts_values, watch};
+                               decltype(Backend::watch) watch = nullptr,
+                               const ConvolutionKernels* convolution = nullptr) {
+  return {{&Launcher<Each>::launch...}, asserts_values, watch, convolution};
 }
 
 }  // namespace rk

@@ -170,7 +170,8 @@ class Launcher {
 
 }  // namespace
 
+extern const ConvolutionKernels convolution;
 extern const Backend backend;
-const Backend backend = make_backend<Launcher>(AllOps{}, false);
+const Backend backend = make_backend<Launcher>(AllOps{}, false, nullptr, &convolution);
 
 }  // namespace rk::RK_ISA

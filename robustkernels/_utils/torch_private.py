@@ -74,6 +74,29 @@ def untraced(function: Function) -> Function:
     return cast(Function, call)
 
 
+class _NoOperatorMode:
+    def __enter__(self) -> None:
+        raise RuntimeError("this version of PyTorch cannot record operations")
+
+    def __exit__(self, *_: object) -> None: ...
+
+
+_DispatchMode: Any = _find("torch.utils._python_dispatch:TorchDispatchMode", _NoOperatorMode)
+
+
+class OperatorMode(_DispatchMode):  # type: ignore[misc]
+    """Its `__torch_dispatch__` sees each operator that runs, below autograd and autocast."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Or the first operator would import the compiler.
+
+
+def schema_of(op: Any) -> Any:
+    """The name and arguments of an operator that an `OperatorMode` has seen."""
+    return op._schema
+
+
 def has_hooks(module: nn.Module) -> bool:
     return any(vars(module).get(name, True) for name in _HOOKS)
 

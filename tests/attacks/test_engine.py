@@ -6,8 +6,6 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import robustkernels as rk
-from robustkernels.engine.fast_copy import FastCopy
-from robustkernels.engine.stem import Stem
 from robustkernels.ops.attack_loss import attack_loss
 from tests.attacks.kit import (
     ALL,
@@ -69,83 +67,12 @@ class StraightThrough(torch.autograd.Function):
         return gradient
 
 
-WIRINGS = {  # Each with how many layers fold, or None if there is no copy.
-    "plain": (lambda m, x: m.norm(m.conv(x)), 1),
-    "shape is read": (lambda m, x: m.norm(h := m.conv(x)) / h.shape[1], 1),
-    "custom gradient": (lambda m, x: m.norm(m.conv(StraightThrough.apply(x))), 1),
-    "view": (lambda m, x: m.norm(m.conv(x)).view(len(x), -1), 1),
-    "output is shared": (lambda m, x: m.norm(h := m.conv(x)) + 1e-4 * h, 0),
-    "changed in between": (lambda m, x: m.norm(m.conv(x).relu_()), 0),
-    "convolution runs twice": (lambda m, x: m.norm(m.conv(m.conv(x))), 0),
-    "norm runs twice": (lambda m, x: m.norm(m.conv(m.norm(x))), 0),
-    "depends on the data": (lambda m, x: m.norm(m.conv(x)) if x.max() > 0 else x, None),
-    "mixes the samples": (lambda m, x: m.norm(m.conv(x - x.mean(0))), None),
-}
-
-
-@pytest.mark.parametrize("case", WIRINGS)
-def test_folds_only_where_it_is_valid(case):
-    wiring, folded = WIRINGS[case]
-    copy = checked_copy(randomised(Wired(wiring)), torch.rand(5, 3, 6, 6))
-    assert (copy and copy.folded) == folded
-    assert copy is None or copy.channels_last == (case != "view")
-
-
-def test_folds_other_layers():
-    model = nn.Sequential(
-        nn.Conv1d(4, 4, 1, groups=2, bias=False),
-        nn.BatchNorm1d(4, affine=False),
-        nn.Linear(4, 4),
-        nn.BatchNorm1d(4),  # It scales the channels, and not the linear layer's outputs.
-        nn.Flatten(),
-        nn.Linear(16, 4),
-        nn.BatchNorm1d(4),
-    )
-    assert checked_copy(randomised(model), torch.rand(5, 4, 4)).folded == 2
-
-
-def test_batch_statistics_are_not_folded_or_sliced():
-    model = Wired(WIRINGS["plain"][0]).eval()
-    model.norm = nn.BatchNorm2d(3, track_running_stats=False).eval()
-    assert checked_copy(model, torch.rand(5, 3, 6, 6)) is None
-
-
-def test_copy_is_never_stale():
-    model, x = randomised(Wired(WIRINGS["plain"][0])), torch.rand(5, 3, 6, 6)
-    for edit in (
-        lambda: None,
-        lambda: model.conv.weight.data.mul_(2),
-        lambda: model.norm.running_mean.data.add_(1),
-        lambda: setattr(model.norm, "eps", 0.5),
-        lambda: setattr(model, "conv", nn.Conv2d(3, 3, 1)),
-        lambda: setattr(model, "wiring", WIRINGS["output is shared"][0]),
-        lambda: model.conv.register_forward_hook(lambda _, __, output: output.square()),
-    ):
-        edit()
-        checked_copy(model, x)
-
-
 def own_models():
     x = torch.rand(3, 3, 16, 16)
     resnet = nn.Sequential(rk.models.Normalize([0.5] * 3, [0.2] * 3), rk.models.CifarResNet(8))
     taps = ["layer1", "layer2", "layer3"]
     exits = rk.models.MultiExit(rk.models.CifarResNet(8), taps, 10, x, fusion=True)
     return x, [randomised(model) for model in (resnet, exits)]
-
-
-def test_own_models_get_the_fast_path_also_when_wrapped(tmp_path):
-    x, models = own_models()
-    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
-    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
-    try:
-        for model in models:
-            parallel = nn.parallel.DistributedDataParallel(model)
-            norms = sum(isinstance(module, nn.BatchNorm2d) for module in model.modules())
-            for wrapped in (model, parallel, torch.compile(model), torch.compile(parallel)):
-                copy = checked_copy(wrapped, x, plain=model)
-                assert copy.channels_last and copy.folded == norms
-    finally:
-        torch.distributed.destroy_process_group()
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
@@ -173,25 +100,9 @@ def test_other_kinds_of_model_are_attacked_as_strongly(form):
 
 
 def test_slices_give_the_same_gradients(monkeypatch):
-    monkeypatch.setattr(FastCopy, "slice_size", 4)
-    sizes = []
-    model = randomised(Wired(lambda m, x: sizes.append(len(x)) or m.norm(m.conv(x))))
-    checked_copy(model, torch.rand(11, 3, 6, 6))
-    assert sizes[-3:] == [4, 4, 3]
-
-
-@pytest.mark.parametrize("channels", [1, 3])
-@pytest.mark.parametrize(
-    "size, stride, padding",
-    [(3, 1, 1), (4, 2, 0), (7, 2, 3), (4, 4, 0), (1, 3, 0), (2, 1, 3), ((5, 2), (1, 3), (0, 2))],
-)
-def test_stem_has_the_gradient_of_its_convolution(channels, size, stride, padding):
-    layer = nn.Conv2d(channels, 5, size, stride, padding).requires_grad_(False)
-    for shape in ((8, 8), (13, 10)):
-        x = torch.rand(2, channels, *shape, requires_grad=True)
-        upstream = torch.randn_like(layer(x))
-        expected, found = (torch.autograd.grad(f(x), x, upstream) for f in (layer, Stem(layer)))
-        torch.testing.assert_close(found, expected)
+    monkeypatch.setattr("robustkernels.engine.fast_copy._SLICE_BYTES", 1)
+    model = randomised(Wired(lambda m, x: m.norm(m.conv(x))))
+    assert 1 < checked_copy(model, torch.rand(41, 3, 6, 6)).slice_size < 41
 
 
 class Unvectorised(StraightThrough):

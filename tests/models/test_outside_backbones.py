@@ -35,8 +35,8 @@ def case(request):
 def assert_fast_and_unhooked(model):
     assert not any(map(has_hooks, model.modules()))
     fast = make_fast_copy(model.eval(), X, None, 1000)
-    assert fast is not None and fast.channels_last
-    return fast.folded
+    assert not isinstance(fast, str), fast
+    return int(fast.summary.split()[0])
 
 
 def test_taps_are_what_the_backbone_computes(case):

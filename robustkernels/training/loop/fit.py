@@ -12,7 +12,7 @@ from robustkernels._utils.modules import device_of, set_mode
 from robustkernels._utils.seeds import seed_for, seeded
 from robustkernels._utils.settings import with_keywords_of
 from robustkernels.data import Data
-from robustkernels.engine.fast_copy import channels_last_pays
+from robustkernels.engine.layout import channels_last_pays
 from robustkernels.training.averaging import WeightAverage
 from robustkernels.training.loop import acceleration
 from robustkernels.training.loop.folder import RunFolder
