@@ -4,6 +4,7 @@ import functools
 import inspect
 import itertools
 import types
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -19,6 +20,20 @@ _Lead = tuple[object, frozenset[str]]  # A value, and the attribute names in use
 
 def modules_behind(model: object) -> list[nn.Module]:
     """The outermost modules that `model` is, or holds in closures, partials or attributes."""
+    return _search(model)[0]
+
+
+def tallies_behind(model: object) -> list[float]:
+    """The numbers and lengths within reach of `model`. A pass that it counts or logs moves one."""
+    return [
+        value if isinstance(value, int | float) else len(value)
+        for value in _search(model)[1]
+        if isinstance(value, int | float | list | dict | set | deque)
+    ]
+
+
+def _search(model: object) -> tuple[list[nn.Module], list[object]]:
+    """The outermost modules, and every value that was met."""
     roots: list[nn.Module] = []
     inside: set[int] = set()
     seen: dict[tuple[int, frozenset[str]], object] = {}  # Holding a value keeps its id.
@@ -35,7 +50,7 @@ def modules_behind(model: object) -> list[nn.Module]:
                 if not type(module).__module__.startswith(_OWN_LAYERS):
                     leads.append((module, frozenset(["forward"])))
         leads += _leads_from(value, names)
-    return roots
+    return roots, list(seen.values())
 
 
 def _leads_from(value: Any, names: frozenset[str]) -> Iterator[_Lead]:

@@ -16,6 +16,7 @@ from robustkernels._utils.modules import Model
 from robustkernels._utils.torch_private import global_hooks, has_hooks, transforms_active
 from robustkernels.engine import backends, tracing
 from robustkernels.engine.classifier import random_states
+from robustkernels.engine.discovery import tallies_behind
 from robustkernels.engine.folding import Layer, fold_norms
 from robustkernels.engine.fusion import fuse_layers
 from robustkernels.engine.graph import Graph, Program
@@ -100,7 +101,10 @@ def _checked_copy(model: Model, x: Tensor) -> FastCopy:
     probes, states = _probes(x), random_states(x.device)
     # This goes first, so that a model that fills a cache on its first call has done so.
     without_grad = model(probes[1 : 1 + min(len(x), 2)].clone())
-    two, three = tracing.record(model, probes[:2]), tracing.record(model, probes.roll(1, 0))
+    tallies, two = tallies_behind(model), tracing.record(model, probes[:2])
+    if tallies != tallies_behind(model):
+        raise Refusal("the model counts or logs its passes")
+    three = tracing.record(model, probes.roll(1, 0))
     if states != random_states(x.device):
         raise Refusal("the model draws random numbers")
     graph = tracing.build_graph(model, x, two, three)

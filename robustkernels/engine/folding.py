@@ -83,10 +83,13 @@ def fold_norms(graph: Graph) -> int:
                 layer.bias = None if bias is None else bias.to(layer.weight.dtype)
                 node.become(layer, *source.args)
                 folded += 1
-        elif isinstance(op, Layer) and isinstance(before, Affine):
-            if op.is_gradient and before.shift is None:
-                node.become(scaled(op, before.scale), source.args[0], *node.args[1:])
+        elif isinstance(op, Layer) and op.is_gradient and _only_scales(before):
+            node.become(scaled(op, before.scale), source.args[0], *node.args[1:])
     return folded
+
+
+def _only_scales(op: Any) -> bool:
+    return isinstance(op, Affine) and op.shift is None
 
 
 def _are_frozen(*values: Any) -> bool:
@@ -107,8 +110,9 @@ def _lift(node: Node) -> None:
         weight = args[1].detach() if node.is_backward else args[1].detach().t()
         node.become(Layer(weight, None, node.is_backward), args[0])
     elif op is aten.addmm.default and _are_frozen(args[0], args[2]) and not node.kwargs:
-        if list(args[0].shape) == node.shape[1:]:
-            node.become(Layer(args[2].detach().t(), args[0].detach(), False), args[1])
+        bias = args[0].detach()
+        if list(bias.shape) == node.shape[1:]:
+            node.become(Layer(args[2].detach().t(), bias, False), args[1])
 
 
 def _lift_first_result(node: Node, call: Node, scales: dict[object, Tensor]) -> None:

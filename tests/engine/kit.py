@@ -36,7 +36,7 @@ def logits_and_gradient(model, x):
     return logits.detach(), torch.autograd.grad(logits, leaf, grad_output)[0]
 
 
-def checked_copy(model, x, gradient_error=1e-4):
+def checked_copy(model, x, logit_error=1e-4, gradient_error=1e-4):
     """The copy, once it has matched the model on the whole batch and on one sample."""
     copy = make_fast_copy(model, x, None, 10**6)
     assert not isinstance(copy, str), copy
@@ -45,6 +45,6 @@ def checked_copy(model, x, gradient_error=1e-4):
         found = logits_and_gradient(copy.model, batch)
         with torch.no_grad():
             assert torch.equal(copy.model(batch), found[0])
-        assert (found[0] - logits).norm() <= 1e-4 * logits.norm()
+        assert (found[0] - logits).norm() <= logit_error * logits.norm()
         assert (found[1] - gradient).norm() <= gradient_error * gradient.norm() > 0
     return copy

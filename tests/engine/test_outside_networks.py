@@ -30,7 +30,7 @@ TIMM = {
     "convnext_atto": {},
     "ghostnet_050": {},
     "vit_tiny_patch16_224": SMALL_TRANSFORMER,
-    "resmlp_12_224": {"img_size": 32},
+    "poolformer_s12": {"layers": (1, 1, 1, 1)},
     "swin_tiny_patch4_window7_224": {"img_size": 32, "depths": (2, 2), "window_size": 4},
 }
 
@@ -46,4 +46,5 @@ def test_the_copy_has_the_networks_gradient(name):
     x = torch.rand(16, 3, 32, 32)
     # Without real statistics the signal dies out, and any copy would match.
     torch.optim.swa_utils.update_bn([x], randomised(model))
-    checked_copy(model, x[:4], gradient_error=0.05)  # Rounding flips a few ReLUs.
+    # The deeper ones magnify rounding, which flips ReLUs: PyTorch is as far from float64 as this.
+    checked_copy(model, x[:4], logit_error=1e-3, gradient_error=0.05)
