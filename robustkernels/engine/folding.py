@@ -76,10 +76,8 @@ def fold_norms(graph: Graph) -> int:
         before = source.op
         if isinstance(op, Affine) and isinstance(before, Layer) and not before.is_gradient:
             if len(users[source]) == 1:
-                bias = op.shift if before.bias is None else before.bias * op.scale
-                if before.bias is not None and op.shift is not None:
-                    bias = bias + op.shift
                 layer = scaled(before, op.scale)
+                bias = op.shift if layer.bias is None else op(layer.bias[None])[0]
                 layer.bias = None if bias is None else bias.to(layer.weight.dtype)
                 node.become(layer, *source.args)
                 folded += 1

@@ -110,7 +110,7 @@ REFUSED = {
     "other logits in grad mode": (lambda m, h: h + torch.is_grad_enabled(), "without grad mode"),
     "torch's generator": (lambda m, h: h + 1e-9 * torch.rand_like(h), "random numbers"),
     "Python's generator": (lambda m, h: h * (1 + (random.random() > 2)), "random numbers"),
-    "a log": (lambda m, h, sizes=[]: sizes.append(len(h)) or h, "counts or logs"),  # noqa: B006
+    "a log": (lambda m, h, sizes=[]: sizes.append(len(h)) or h, "counts or logs"),
     "state": (counting, "changes its own state"),
     "writes into a part": (written_in_part, "writes into a part"),
     "no gradient": (lambda m, h: h.detach(), "no gradient"),

@@ -30,7 +30,7 @@ TIMM = {
     "convnext_atto": {},
     "ghostnet_050": {},
     "vit_tiny_patch16_224": SMALL_TRANSFORMER,
-    "poolformer_s12": {"layers": (1, 1, 1, 1)},
+    "test_efficientnet_gn": {},
     "swin_tiny_patch4_window7_224": {"img_size": 32, "depths": (2, 2), "window_size": 4},
 }
 

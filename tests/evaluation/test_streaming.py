@@ -53,7 +53,8 @@ def test_data_is_read_and_attacked_a_pool_at_a_time(task, monkeypatch):
     model, x, y = task
     spy, calls_before = Spy(model), []
     stream = Stream(x, y, lambda _: calls_before.append(len(spy.sizes)))
-    report = evaluate(spy, stream, batch_size=4, keep_examples=10)
+    options = rk.attacks.EngineOptions(fast=False)  # Trying to copy a model takes passes too.
+    report = evaluate(spy, stream, batch_size=4, keep_examples=10, options=options)
     assert (
         calls_before[4] == calls_before[7] < calls_before[8] == calls_before[15] < calls_before[16]
     )
