@@ -12,6 +12,7 @@
 #include "ops/jsma_step.h"
 #include "ops/penalty_step.h"
 #include "ops/scale_rows.h"
+#include "ops/sparse_step.h"
 #include "ops/square_step.h"
 #include "ops/step.h"
 
@@ -30,9 +31,10 @@ struct OpList {
   }
 };
 
-using AllOps = OpList<BranchAverage, BranchAverageBackward, Diversity, ScaleRows, FeatureKl,
-                      FeatureKlBackward, LinfStep, L2Step, AttackLoss, CarliniWagnerStep, EadStep,
-                      JsmaStep, DeepFoolStep, FabStep, SquareStep, KeepBest, ApgdStep>;
+using AllOps =
+    OpList<BranchAverage, BranchAverageBackward, Diversity, ScaleRows, FeatureKl, FeatureKlBackward,
+           LinfStep, L2Step, AttackLoss, CarliniWagnerStep, EadStep, JsmaStep, DeepFoolStep,
+           FabStep, SquareStep, KeepBest, ApgdStep, L1Step, L0Step>;
 
 // What a backend may ask of the framework during one call.
 class Host {

@@ -10,6 +10,7 @@ from robustkernels.reference.feature_kl import feature_kl, information_bottlenec
 from robustkernels.reference.jsma_step import jsma_step_
 from robustkernels.reference.keep_best import keep_best_
 from robustkernels.reference.penalty_step import carlini_wagner_step_, ead_step_
+from robustkernels.reference.sparse_step import l0_step_, l1_step_
 from robustkernels.reference.square_step import square_step_
 from robustkernels.reference.step import l2_step_, linf_step_
 
@@ -26,6 +27,8 @@ __all__ = [
     "information_bottleneck_loss",
     "jsma_step_",
     "keep_best_",
+    "l0_step_",
+    "l1_step_",
     "l2_step_",
     "linf_step_",
     "logdet_diversity",
