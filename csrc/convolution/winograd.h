@@ -256,6 +256,10 @@ class Winograd {
             finish<4>(e, out.channels, pixel, channel, kLanes, y);
             continue;
           }
+          if (width == 4) {
+            finish<4>(e, out.channels, pixel, channel, end - channel, y);
+            continue;
+          }
           RK_UNROLL
           for (int j = 0; j < 4; ++j) {
             if (j < width) finish_one(c.epilogue, out.channels, pixel + j, channel, y[j]);

@@ -54,6 +54,8 @@ def _search(model: object) -> tuple[list[nn.Module], list[object]]:
 
 
 def _leads_from(value: Any, names: frozenset[str]) -> Iterator[_Lead]:
+    if isinstance(value, str | bytes | int | float):  # Each `__doc__` of a string is a new one.
+        return
     if isinstance(value, functools.partial):
         held = (value.func, *value.args, *value.keywords.values())
         yield from ((item, names | _names_in(value.func)) for item in held)

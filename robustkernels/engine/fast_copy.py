@@ -3,6 +3,7 @@
 It is recorded, rewritten and checked afresh for each attack, so it cannot be stale.
 """
 
+import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,14 +20,14 @@ from robustkernels.engine.classifier import random_states
 from robustkernels.engine.discovery import tallies_behind
 from robustkernels.engine.folding import Layer, fold_norms
 from robustkernels.engine.fusion import fuse_layers
-from robustkernels.engine.graph import Graph, Program
+from robustkernels.engine.graph import Graph, Node, Program
 from robustkernels.engine.layout import arrange_layouts
 from robustkernels.engine.recording import Refusal
 
-# To stay in a CPU's cache, a batch runs in slices whose widest layer has this size per thread.
-_SLICE_BYTES = 1 << 21
+# To stay in a CPU's cache, a batch runs in slices whose mean layer has this size per thread.
+_SLICE_BYTES = 1 << 20
 # Each slice reads all the weights again, so its activations must be this many times their size.
-_OUTWEIGH = 4
+_OUTWEIGH = 2
 
 
 @dataclass(frozen=True)
@@ -150,11 +151,7 @@ def _rewritten(graph: Graph, x: Tensor) -> FastCopy:
     slice_size = None
     routes: list[str] = []
     if x.is_cpu:
-        sizes = [node.sample_bytes for node in layers]
-        weight_bytes = sum(node.op.weight.nbytes for node in layers)
-        in_cache = _SLICE_BYTES * max(torch.get_num_threads(), 2) // max(sizes)
-        most = max(in_cache, _OUTWEIGH * weight_bytes // sum(sizes), 1)
-        slice_size = most if most >= len(x) else -(-len(x) // -(-len(x) // most))
+        slice_size = _slice_size(layers, len(x))
         routes = fuse_layers(graph)
         graph.prune()
     arrange_layouts(graph)
@@ -163,6 +160,14 @@ def _rewritten(graph: Graph, x: Tensor) -> FastCopy:
         f"{routes.count('winograd')} by Winograd"
     )
     return FastCopy(_Passes(graph), slice_size, summary)
+
+
+def _slice_size(layers: list[Node], samples: int) -> int:
+    activation_bytes = sum(node.sample_bytes for node in layers)
+    weight_bytes = sum(node.op.weight.nbytes for node in layers)
+    per_thread = max(_SLICE_BYTES * len(layers), _OUTWEIGH * weight_bytes) / activation_bytes
+    most = math.ceil(per_thread * torch.get_num_threads())
+    return most if most >= samples else math.ceil(samples / math.ceil(samples / most))
 
 
 class _Passes:

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from robustkernels._utils.torch_private import OperatorMode, schema_of
+from robustkernels._utils.torch_private import OperatorMode, schema_of, without_function_modes
 from robustkernels.engine.graph import Node
 
 _READS_VALUES = "the model's Python code reads the values of its activations"
@@ -124,7 +124,11 @@ class Recorder(OperatorMode):
         return tensor if node is None else node
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, facts = kwargs or {}, facts_of(op)
+        with without_function_modes():  # Or each look at a tensor would go through Python.
+            return self._record(op, types, args, kwargs or {})
+
+    def _record(self, op: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        facts = facts_of(op)
         if facts.name == "detach":
             return op(*args)
         if types:

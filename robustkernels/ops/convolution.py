@@ -12,8 +12,6 @@ from robustkernels.reference.convolution import Pair
 _kernel = dispatch.kernels.convolution_.default
 # How many columns of the filters a product takes at a time, widest first.
 _PANEL_WIDTHS = {"avx512": (64, 32, 16), "avx2": (16, 8), "portable": (8,)}
-# With fewer channels than this on either side, the transforms cost more than they save.
-_FEWEST_FOR_WINOGRAD = 8
 
 
 class Filters(NamedTuple):
@@ -35,18 +33,17 @@ def choose_route(
     shape: tuple[int, ...], stride: Pair, padding: Pair, input_size: Pair, gradient: bool
 ) -> str:
     """The route for weights of this `shape`. Neither the batch nor a timing has a say."""
-    reads, writes = shape[:2] if gradient else shape[1::-1]
     size = shape[2:]
     overhangs = any(pad >= side for pad, side in zip(padding, size, strict=True))
     if gradient and (stride != (1, 1) or overhangs):
         return "scatter"
-    if size == (3, 3) and stride == (1, 1) and min(reads, writes) >= _FEWEST_FOR_WINOGRAD:
+    if size == (3, 3) and stride == (1, 1):
         height, width = input_size if gradient else _output_size(size, stride, padding, input_size)
         tiles = -(-height // 4) * -(-width // 4)
         if 36 * tiles < 9 * height * width:
             return "winograd"
     # A few output channels would leave most lanes of a register idle.
-    return "scatter" if gradient and writes < 8 and size != (1, 1) else "gather"
+    return "scatter" if gradient and shape[1] < 8 and size != (1, 1) else "gather"
 
 
 def _output_size(size: tuple[int, ...], stride: Pair, padding: Pair, input_size: Pair) -> Pair:

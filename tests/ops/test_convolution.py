@@ -151,8 +151,8 @@ def test_an_empty_batch():
     [
         ((64, 64, 3, 3), 1, 32, True, "winograd"),
         ((64, 64, 3, 3), 1, 1, False, "gather"),
-        ((64, 3, 3, 3), 1, 32, False, "gather"),
-        ((64, 3, 3, 3), 1, 32, True, "scatter"),
+        ((64, 3, 5, 5), 1, 32, False, "gather"),
+        ((64, 3, 5, 5), 1, 32, True, "scatter"),
         ((64, 64, 3, 3), 2, 32, False, "gather"),
         ((64, 64, 3, 3), 2, 32, True, "scatter"),
         ((64, 64, 5, 5), 1, 32, True, "gather"),
