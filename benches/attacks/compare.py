@@ -12,6 +12,7 @@ import math
 import os
 import re
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -32,12 +33,16 @@ def contenders(case, model, x, settings, options, libraries):
     for name, build in peers.INSTALLED.items():
         if name in libraries and name not in case.skip:
             found[name] = build(model, x, case.attack, SimpleNamespace(**settings))
-    return {name: attack for name, attack in found.items() if attack}
+    found = {name: attack for name, attack in found.items() if attack}
+    if options.precision:
+        autocast = torch.autocast(x.device.type, options.precision)
+        found |= {name: autocast(attack) for name, attack in found.items() if name != OURS}
+    return found
 
 
 def shortened(settings):
     """The same attack with little to do, for warming up and for measuring memory."""
-    limits = {"steps": 10 if "lr" in settings else 2, "search_steps": 1, "gamma": 0.003}
+    limits = {"steps": 10 if "lr" in settings else 1, "search_steps": 1, "gamma": 0.003}
     return {
         key: min(value, limits[key]) if key in limits else value for key, value in settings.items()
     }
@@ -87,17 +92,17 @@ def strength(case, model, x, y, result):
 
 
 def measure(case, arguments, options):
-    model, x, y = cases.load(case, arguments.data, arguments.device, arguments.scale)
+    model, x, y = cases.load(case, arguments.data, arguments.device)
+    torch.compiler.reset()
     if case.attack == "jsma":
         y = (y + 1) % 10
     build = partial(contenders, case, model, x, options=options, libraries=arguments.peers)
     brief = build(shortened(case.settings))
     if arguments.memory:
-        weights = sum(tensor.nbytes for tensor in model.state_dict().values())
-        peaks = {name: {"bytes": memory_of(attack, x, y)} for name, attack in brief.items()}
-        return {**peaks, OURS: {**peaks[OURS], "weight_bytes": weights}}
+        return {name: {"bytes": memory_of(attack, x, y)} for name, attack in brief.items()}
     attacks, times, records = build(case.settings), {name: [] for name in brief}, {}
-    for name in {OURS, *list(brief)[1:2]}:  # One peer warms the kernels that they all use.
+    # One peer warms the kernels and the memory that they all use.
+    for name in {OURS, *list(brief)[1:2], *(brief.keys() & {"compiled"})}:
         brief[name](x.clone(), y)
     if arguments.profile:
         return {OURS: {"profile": profile(attacks[OURS], x, y)}}
@@ -130,8 +135,8 @@ def verdict(records, images):
     if not others:
         return "no peer"
     if "bytes" in ours:
-        allowed = min(peer["bytes"] for peer in others.values()) + ours["weight_bytes"]
-        return f"{ours['bytes'] / allowed:.2f} of the leanest peer's plus the weights"
+        leanest = min(peer["bytes"] for peer in others.values())
+        return f"{ours['bytes'] / leanest:.2f} of the leanest peer's"
     equals = [peer for peer in others.values() if is_as_strong(peer, ours, images)]
     fastest = min(peer["seconds"] for peer in equals or others.values())
     note = "" if equals else ", and every peer is weaker"
@@ -147,14 +152,15 @@ def parse_arguments():
     add("--device", type=torch.device, default="cpu")
     add("--data", type=Path, default=data, help="the outside data; trained models need it")
     add("--only", default="", help="a regular expression on work/attack/model/images")
-    add("--peers", nargs="*", default=list(peers.INSTALLED), choices=list(peers.INSTALLED))
+    add("--peers", nargs="*", default=peers.DEFAULT, choices=list(peers.INSTALLED))
     add("--scale", type=int, default=1, help="multiplies every batch, to fill a GPU")
+    add("--images", type=int, help="replaces the size of every batch")
     add("--repeats", type=int, default=5, help="the fastest of at most this many runs counts")
     add("--seconds", type=float, default=1.5, help="a library is not run again after this long")
     add("--memory", action="store_true", help="measure peak memory, and not time")
     add("--profile", action="store_true", help="say where our time goes, and not how long it is")
     add("--replay", action="store_true", help="run our passes as CUDA graphs")
-    add("--precision", choices=["bfloat16", "float16"], help="run our passes under autocast")
+    add("--precision", choices=["bfloat16", "float16"], help="run every library under autocast")
     add("--json", type=Path, help="also write the results here")
     return parser.parse_args()
 
@@ -173,13 +179,14 @@ def main():
         if case.model not in cases.UNTRAINED and not arguments.data.is_dir():
             print(f"| {case.name} | skipped: no outside data |")
             continue
+        case = replace(case, images=arguments.images or case.images * arguments.scale)
         try:
             records = report[case.name] = measure(case, arguments, options)
         except ModuleNotFoundError as error:
             print(f"| {case.name} | skipped: needs {error.name} |")
             continue
         cells = [describe(records[name]) if name in records else "" for name in columns]
-        result = verdict(records, case.images * arguments.scale)
+        result = verdict(records, case.images)
         print(f"| {case.name} |", " | ".join(cells), f"| {result} |", flush=True)
         if arguments.json:
             arguments.json.write_text(json.dumps(report, indent=1))

@@ -4,6 +4,7 @@ A builder takes the model, an example batch, the attack's name and our settings.
 the library lacks that attack.
 """
 
+import copy
 import importlib.util
 import math
 import sys
@@ -29,6 +30,12 @@ def _torchattacks(model, x, attack, s):
         "ead": lambda: ta.EADEN(model, 0, s.lr, s.search_steps, s.steps, True, s.c, s.beta),
         "deepfool": lambda: ta.DeepFool(model, s.steps),
     }.get(attack, lambda: None)()
+
+
+def _compiled(model, x, attack, s):
+    """torchattacks on a frozen, channels-last copy under torch.compile."""
+    frozen = copy.deepcopy(model).requires_grad_(False).to(memory_format=torch.channels_last)
+    return _torchattacks(torch.compile(frozen, dynamic=False), x, attack, s)
 
 
 def _foolbox(model, x, attack, s):
@@ -119,4 +126,7 @@ def _art(model, x, attack, s):
 
 _BUILDERS = {"torchattacks": _torchattacks, "foolbox": _foolbox, "adv_lib": _adv_lib, "art": _art}
 INSTALLED = {name: build for name, build in _BUILDERS.items() if importlib.util.find_spec(name)}
+DEFAULT = list(INSTALLED)
+if "torchattacks" in INSTALLED:
+    INSTALLED["compiled"] = _compiled
 MISSING = sorted(_BUILDERS.keys() - INSTALLED.keys())

@@ -12,7 +12,7 @@ from importlib.metadata import version
 import torch
 from pyautoattack import AutoAttack
 
-from benches.evaluation.cases import CASES, RESULTS, load, parser
+from benches.evaluation.cases import CASES, load, parser
 
 # In the results, an image is "." while it stands, or else the letter of what made it fail.
 LETTERS = {"clean": "x", "apgd-ce": "c", "apgd-t": "t", "fab-t": "f", "square": "s"}
@@ -37,13 +37,13 @@ def main():
     options.add_argument("--seconds", type=float, default=float("inf"), help="start no unit later")
     arguments = options.parse_args()
     torch.set_num_threads(1)
-    path, started = RESULTS / "pyautoattack.json", time.monotonic()
+    path, started = arguments.results / "pyautoattack.json", time.monotonic()
     results = json.loads(path.read_text()) if path.exists() else {"cases": {}}
     results["versions"] = {name: version(name) for name in ("pyautoattack", "torch")}
     for name in arguments.cases:
         case, loaded = CASES[name], None
         batches = results["cases"].setdefault(name, [])
-        for number, start in enumerate(range(0, case.images, case.batch)):
+        for number, start in enumerate(range(0, case.images, case.batch)[: arguments.batches]):
             if number == len(batches):
                 batches.append(
                     {"images": "." * min(case.batch, case.images - start), "seconds": {}}
@@ -54,7 +54,7 @@ def main():
                     sys.exit(3)
                 rows = slice(start, start + case.batch)
                 run_unit(case, model, x[rows], y[rows], attack, batches[number])
-                RESULTS.mkdir(exist_ok=True)
+                path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_text(json.dumps(results, indent=1) + "\n")
                 print(name, number, attack, batches[number]["seconds"][attack], flush=True)
 

@@ -44,6 +44,8 @@ def parser(description):
     result.add_argument("--zoo", type=Path, required=True, help="the folder of zoo.py")
     result.add_argument("--data", type=Path, required=True, help="the folder of the data sets")
     result.add_argument("--trained", type=Path, required=True, help="keeps the models trained here")
+    result.add_argument("--results", type=Path, default=RESULTS, help="the folder of both sides'")
+    result.add_argument("--batches", type=int, help="only this many of the baseline's batches")
     return result
 
 

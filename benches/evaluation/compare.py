@@ -7,14 +7,12 @@ import torch
 import tqdm.auto  # noqa: F401 (so that no case pays for the import)
 
 import robustkernels as rk
-from benches.evaluation.cases import CASES, RESULTS, load, parser
-
-OURS = RESULTS / "robustkernels.json"
+from benches.evaluation.cases import CASES, load, parser
 
 
-def baseline(name, images):
+def baseline(folder, name, images):
     """pyautoattack's letter for each of the first images, and its seconds by attack."""
-    batches = json.loads((RESULTS / "pyautoattack.json").read_text())["cases"][name]
+    batches = json.loads((folder / "pyautoattack.json").read_text())["cases"][name]
     batches = batches[: -(-images // CASES[name].batch)]
     seconds = {
         attack: sum(b["seconds"][attack] for b in batches) for attack in batches[0]["seconds"]
@@ -33,7 +31,9 @@ def measure(name, arguments, seed):
     report = rk.evaluate(model, (x[:count], y[:count]), progress=False, **settings, **batch)
     seconds = time.process_time() - started
     letters = "".join({None: ".", "clean": "x"}.get(stage, "a") for stage in report.samples.stage)
-    if [a == "x" for a in letters] != [b == "x" for b in baseline(name, count)[0]]:
+    if [a == "x" for a in letters] != [
+        b == "x" for b in baseline(arguments.results, name, count)[0]
+    ]:
         raise SystemExit(f"{name}: the baseline is of other weights. Remove it and run it again")
     return {
         "images": letters,
@@ -43,12 +43,12 @@ def measure(name, arguments, seed):
     }
 
 
-def print_tables(results):
+def print_tables(folder, results):
     for protocol, cases in results.items():
         print(f"\n| {protocol} | Images | Its % | Our % | Missed | Extra | Its s | Our s | Ratio |")
         for name, seeds in cases.items():
             runs = list(seeds.values())
-            theirs, seconds = baseline(name, len(runs[0]["images"]))
+            theirs, seconds = baseline(folder, name, len(runs[0]["images"]))
             pairs = [list(zip(run["images"], theirs, strict=True)) for run in runs]
             ours, total = sum(run["seconds"] for run in runs) / len(runs), sum(seconds.values())
             cells = [
@@ -69,16 +69,16 @@ def main():
     options = parser(__doc__)
     options.add_argument("--protocol", choices=list(rk.evaluation.PROTOCOLS), default="schedule")
     options.add_argument("--seeds", type=int, nargs="*", default=[0], help="none only prints")
-    options.add_argument("--batches", type=int, help="only this many of the baseline's batches")
     arguments = options.parse_args()
     torch.set_num_threads(1)
-    results = json.loads(OURS.read_text()) if OURS.exists() else {}
+    path = arguments.results / "robustkernels.json"
+    results = json.loads(path.read_text()) if path.exists() else {}
     for name in arguments.cases:
         for seed in arguments.seeds:
             runs = results.setdefault(arguments.protocol, {}).setdefault(name, {})
             runs[str(seed)] = measure(name, arguments, seed)
-            OURS.write_text(json.dumps(results, indent=1) + "\n")
-    print_tables(results)
+            path.write_text(json.dumps(results, indent=1) + "\n")
+    print_tables(arguments.results, results)
 
 
 if __name__ == "__main__":

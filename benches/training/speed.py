@@ -11,6 +11,7 @@ import itertools
 import json
 import statistics
 import time
+import warnings
 from pathlib import Path
 
 import torch
@@ -127,6 +128,7 @@ def parse_arguments():
 
 def main():
     arguments = parse_arguments()
+    warnings.filterwarnings("ignore", "fit: the trained model")  # Noise teaches it nothing.
     report = {"arguments": vars(arguments), **rk.build_info(), "images_a_second": {}}
     print(f"{arguments.model}, batches of {arguments.batch_size}, {rk.build_info()}\n")
     print("| Recipe | `rk.fit` | Eager | Compiled | Loading |\n" + "| --- " * 5 + "|")

@@ -77,7 +77,7 @@ class Patches {
                 Prefetcher& images) const {
     const int64_t all = c.panels * panel_floats();
     for (int64_t index = 0; index < depth.chunks; ++index) {
-      const Chunk chunk(depth, index);
+      const DepthChunk chunk(depth, index);
       const int64_t start = panel * panel_floats() + chunk.first_row * P::kWidth;
       const int64_t size = chunk.rows * P::kWidth;
       Prefetcher filters;

@@ -76,12 +76,12 @@ struct Depth {
 };
 
 // One chunk of a `Depth`: how many floats each of its segments has.
-struct Chunk {
+struct DepthChunk {
   int segments;
   int64_t first_row, rows = 0;
   uint8_t lengths[kChunkFloats / (kLanes * kLanes)];
 
-  Chunk(const Depth& depth, int64_t index)
+  DepthChunk(const Depth& depth, int64_t index)
       : segments(depth.first_segment(index + 1) - depth.first_segment(index)),
         first_row(depth.first_row(index)) {
     int64_t done = first_row % depth.length;
@@ -143,7 +143,7 @@ struct Product {
   }
 
   __attribute__((noinline)) static void run(const float* rows, int64_t count, int64_t group_floats,
-                                            const float* panel, const Chunk& chunk, float* out,
+                                            const float* panel, const DepthChunk& chunk, float* out,
                                             int64_t out_stride, Prefetcher& filters,
                                             Prefetcher& images) {
     for (; count > 0; count -= kRows) {
@@ -163,7 +163,7 @@ struct Product {
 
  private:
   template <int Rows>
-  static RK_INLINE void run_group(const float* rows, const float* panel, const Chunk& chunk,
+  static RK_INLINE void run_group(const float* rows, const float* panel, const DepthChunk& chunk,
                                   float* out, int64_t out_stride) {
 #define RK_EACH_SUM                        \
   RK_UNROLL                                \

@@ -98,7 +98,7 @@ class Winograd {
       float* filters = products + 36 * product_step;
       for (int64_t panel = task.first_panel; panel < task.end_panel; ++panel) {
         for (int64_t index = 0; index < depth.chunks; ++index) {
-          const Chunk chunk(depth, index);
+          const DepthChunk chunk(depth, index);
           Prefetcher taps;
           if (!keeps_filters) taps = taps_after(panel, chunk, ceil_div(task.rows, P::kRows));
           for (int point = 0; point < 36; ++point) {
@@ -134,7 +134,7 @@ class Winograd {
     return images;
   }
 
-  Prefetcher taps_after(int64_t panel, const Chunk& chunk, int64_t groups) const {
+  Prefetcher taps_after(int64_t panel, const DepthChunk& chunk, int64_t groups) const {
     const int64_t channel = (chunk.first_row + chunk.rows) % c.in.channels;
     const float* first = taps_at((panel + (channel == 0)) % c.panels, channel);
     const int64_t channels = min(depth.per_chunk * kLanes, c.in.channels - channel);

@@ -54,8 +54,6 @@ def _search(model: object) -> tuple[list[nn.Module], list[object]]:
 
 
 def _leads_from(value: Any, names: frozenset[str]) -> Iterator[_Lead]:
-    if isinstance(value, str | bytes | int | float):  # Each `__doc__` of a string is a new one.
-        return
     if isinstance(value, functools.partial):
         held = (value.func, *value.args, *value.keywords.values())
         yield from ((item, names | _names_in(value.func)) for item in held)
@@ -80,6 +78,8 @@ def _attributes(value: object, names: frozenset[str]) -> Iterator[_Lead]:
     while waiting:
         name = waiting.pop()
         member = own[name] if name in own else getattr(kind, name, None)
+        if name.startswith("__") and name not in own and not inspect.isfunction(member):
+            continue  # Python's own, such as `__dict__`, lead on to new objects without end.
         if isinstance(member, types.MemberDescriptorType):  # A slot.
             member = getattr(value, name, None)
         member = member.fget if isinstance(member, property) else member

@@ -3,6 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import MISSING, dataclass, field, fields, is_dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ from torch.optim import Optimizer
 from robustkernels._utils.checks import check_sizes
 from robustkernels._utils.settings import keywords_of
 from robustkernels.data import as_batch
+from robustkernels.engine.trained_convolutions import winograd_convolutions
 from robustkernels.training.adversaries.adversary import Attack
 from robustkernels.training.methods.losses import CrossEntropy, Loss, TorchLoss, as_loss
 from robustkernels.training.methods.passes import (
@@ -138,7 +140,9 @@ class Method(ABC):
         wrapper = parallel_wrapper(model)
         model = logits_model(model if wrapper is None else wrapper.module, x)
         for inputs in self.updates(model, x, y):
-            yield in_one_pass(objective, model, wrapper, *inputs)
+            with nullcontext() if self._compiled else winograd_convolutions(model, x):
+                loss = in_one_pass(objective, model, wrapper, *inputs)
+            yield loss
             torch.clear_autocast_cache()  # It would hold the weights from before the update.
 
     def step(self, model: nn.Module, optimizer: Optimizer, x: Tensor, y: Tensor) -> Tensor:
