@@ -1,7 +1,9 @@
-"""The fused losses as modules."""
+"""The fused losses as modules, and a layer that gives a step a gradient."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from robustkernels.ops.diversity import ensemble_diversity_loss
@@ -99,3 +101,25 @@ class InformationBottleneckLoss(nn.Module):
             temperature=self.temperature,
             reduction=self.reduction,
         )
+
+
+class StraightThrough(nn.Module):
+    """A step that has no useful gradient, such as rounding or JPEG, with the identity's instead.
+
+    Args:
+        step: a function or module that keeps the shape of its input. It may use NumPy.
+    """
+
+    def __init__(self, step: Callable[[Tensor], Any]) -> None:
+        super().__init__()
+        self.step = step
+
+    def forward(self, x: Tensor) -> Tensor:
+        with torch.no_grad():
+            result = torch.as_tensor(self.step(x.detach().clone())).to(x)
+        if result.shape != x.shape:
+            raise ValueError(
+                f"StraightThrough: the step must keep the shape {tuple(x.shape)}, but gave "
+                f"{tuple(result.shape)}. Leave any resizing outside it"
+            )
+        return result + (x - x.detach())

@@ -26,7 +26,7 @@ class ActiveSamples:
         context: the batch under attack.
         samples: rows of that batch.
         x_adv: the starting points [n, D], which the attack then moves in place.
-        target_classes: for each run, a class for a fused loss to aim at.
+        target_classes: for each run, a class for a fused loss to aim at, unless it is targeted.
 
     Attributes:
         region: the threat model around the rows that are left.
@@ -58,8 +58,9 @@ class ActiveSamples:
     @property
     def per_row(self) -> tuple[Tensor, ...]:
         """What an objective takes after the logits."""
-        targets = () if self.target_classes is None else (self.target_classes,)
-        return self.samples, self.labels, *targets
+        if self.target_classes is None or self.context.targeted:
+            return self.samples, self.labels
+        return self.samples, self.labels, self.target_classes
 
     def inputs(self) -> Tensor:
         """``x_adv`` as the model is given it."""

@@ -62,6 +62,7 @@ def run_apgd(
     restarts: int = 1,
 ) -> Tensor:
     """Attacks the remaining samples, and returns every sample's point of highest loss."""
+    target_count *= not context.targeted
     # With three classes, DLR is constant wherever the target is the least likely of them.
     is_flat = target_count and loss == "dlr" and context.clean_logits.shape[1] == 3
     objective = context.objective("margin" if is_flat else loss)

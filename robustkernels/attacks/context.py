@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +22,7 @@ from robustkernels.attacks.losses import (
 )
 from robustkernels.attacks.noise import Noise
 from robustkernels.attacks.region import Region
-from robustkernels.attacks.threat import Numbers, ThreatModel, check_radius, per_sample
+from robustkernels.attacks.threat import Numbers, ThreatModel, check_bytes, check_radius, per_sample
 from robustkernels.data import as_inputs, as_labels
 from robustkernels.engine.backends import no_autocast_cache
 from robustkernels.engine.classifier import NO_CLASS, Classifier
@@ -106,6 +106,7 @@ class AttackContext:
         self.engine, self.region, self.targeted, self.noise = engine, region, targeted, noise
         self.samples = torch.arange(len(region.clean), device=region.clean.device)
         self.confidence = 0.0  # The margin that a success needs.
+        self.unconfirmed: Tensor | None = None  # Samples whose clear success did not repeat.
         self._eps, self._labels = eps, labels
         self._given_up = torch.zeros(len(self.samples), dtype=torch.bool, device="cpu")
         self._objectives: dict[AttackLoss, Objective] = {}
@@ -155,13 +156,30 @@ class AttackContext:
         Args:
             eps: the new radius.
         """
-        self._given_up |= self.is_remaining().cpu()
-        self._eps, self.region = (
-            eps,
-            replace(self.region, eps=torch.full_like(self.region.eps, eps)),
-        )
+        self.set_radius(eps, ~self._given_up & ~self.is_remaining().cpu())
         check_radius(self.name, self.region)
-        del self._radii
+
+    def set_radius(self, eps: float | Tensor, chosen: Tensor | None = None) -> None:
+        """Changes the ball. A sample whose example lies outside it is to be fooled again.
+
+        Args:
+            eps: the new radius: a number, or one for each sample, in float64 on the CPU.
+            chosen: flags on the CPU for the only samples to attack.
+        """
+        vars(self).pop("_radii", None)
+        self._eps = eps
+        radii = self._radii.to(self.region.eps, copy=True).contiguous()
+        self.region = replace(self.region, eps=radii, is_ball=True, rounds_search=True)
+        self._given_up = self._given_up if chosen is None else ~chosen
+
+    def spare(self, samples: Tensor) -> None:
+        """Leaves some samples out: they are neither attacked nor counted as fooled.
+
+        Args:
+            samples: a flag for each.
+        """
+        self._given_up |= samples.cpu()
+        self.findings.distances[samples.cpu()] = math.inf
 
     def objective(self, loss: AttackLoss = "margin") -> Objective:
         """What the passes of ``ActiveSamples`` ascend.
@@ -262,6 +280,10 @@ class AttackContext:
             moved = points + (factor - 1) * (points - region.clean)
             rows = (~self.verify_inputs(samples, region.unscaled(moved))).nonzero()[:, 0]
             samples, points = samples[rows], points[rows]
+        if len(samples) and not stretch and not self.region.grid:
+            doubtful = outcome.samples[outcome.verdict >= FOOLED]
+            doubtful = doubtful[self.is_remaining()[doubtful]]
+            self.unconfirmed = doubtful if len(doubtful) else self.unconfirmed
 
     def verify_inputs(self, samples: Tensor, inputs: Tensor) -> Tensor:
         """Brings any inputs within the threat model, and records those that then fool the model.
@@ -323,6 +345,7 @@ def open_attack(
     passes: int = 100,
     generator: torch.Generator | None = None,
     options: EngineOptions | None = None,
+    surrogate: Model | Classifier | None = None,
     checked: bool = True,
     batch_size: int | None = None,
     **threat: Any,
@@ -339,15 +362,17 @@ def open_attack(
         passes: about how many passes a sample will take, to weigh the fast copy's cost against.
         generator: the source of random numbers; by default, torch's global one.
         options: how to run the model.
+        surrogate: a model of the same classes, whose gradients are used in place of the model's.
         checked: False skips the checks of values, each of which makes the host wait for a GPU.
         batch_size: the most samples that the model sees at once, if it treats each alone.
         threat: the arguments of ``ThreatModel``: norm, bounds, mask, scale and levels.
     """
     options = options or EngineOptions()
-    classifier = model if isinstance(model, Classifier) else Classifier(model, name)
+    classifier = _as_classifier(model, name)
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
+        check_bytes(name, x, threat.get("bounds"))
         x, labels = _read_batch(name, x, y, classifier)
         if x.is_cuda:
             stack.enter_context(torch.cuda.device(x.device))
@@ -355,9 +380,16 @@ def open_attack(
         stack.enter_context(no_autocast_cache())
         stack.enter_context(classifier.lent(options.eval_mode))
         batch = region.inputs.view(x.shape).to(x.dtype)
-        make = partial(Engine, classifier, batch, options, passes, batch_size)
-        engine = stack.enter_context(closing(make(labels if checked else None)))
+        engine = Engine(classifier, batch, options, passes, batch_size, labels if checked else None)
+        stack.enter_context(closing(engine))
+        if surrogate is not None:
+            other = stack.enter_context(_as_classifier(surrogate, name).lent(options.eval_mode))
+            engine.surrogate = Engine(other, batch, options, passes, batch_size)
         yield AttackContext(engine, region, eps, labels, targeted, Noise(region.clean, generator))
+
+
+def _as_classifier(model: Model | Classifier, name: str) -> Classifier:
+    return model if isinstance(model, Classifier) else Classifier(model, name)
 
 
 def _read_batch(name: str, x: Any, y: Any, classifier: Classifier) -> tuple[Tensor, Tensor | None]:

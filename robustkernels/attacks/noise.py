@@ -1,7 +1,7 @@
 """The source of every attack's random numbers."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -63,6 +63,14 @@ class Noise:
             generator = torch.Generator().manual_seed(self._seed_of(purpose))
         device = (generator or self.like).device
         return torch.rand(shape, generator=generator, device=device).to(self.like.device)
+
+    def reseeded(self, *place: object) -> "Noise":
+        """Keyed noise for another round of the same attacks.
+
+        Args:
+            place: tells that round from others.
+        """
+        return replace(self, seed=seed_for(*place))
 
     def _seed_of(self, purpose: object) -> int:
         return seed_for(self.seed, purpose) >> 1

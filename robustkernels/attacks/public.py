@@ -8,6 +8,7 @@ from typing import Any, Literal, TypedDict, TypeVar, cast
 import torch
 from torch import Tensor
 
+from robustkernels._utils.modules import Model
 from robustkernels._utils.torch_private import untraced
 from robustkernels.attacks.threat import Bounds, Numbers
 from robustkernels.engine.options import EngineOptions
@@ -21,6 +22,7 @@ class Shared(TypedDict, total=False):
     mask: Tensor | None
     scale: Numbers | None
     levels: int | None
+    surrogate: Model | None
     generator: torch.Generator | None
     options: EngineOptions | None
 
@@ -45,6 +47,7 @@ _ARGUMENTS = {
     "mask": "broadcasts to ``x``. Features where it is 0 do not change.",
     "scale": "broadcasts to one sample. Perturbations are measured after division by it.",
     "levels": "examples take only so many values between the bounds: 256 for 8-bit images.",
+    "surrogate": "a model of the same classes, whose gradients stand in for the model's.",
     "generator": "the source of random numbers; by default, torch's global one.",
     "options": "how to run the model.",
 }

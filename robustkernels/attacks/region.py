@@ -136,6 +136,9 @@ class Region:
             return points
         return clip(self.inputs.addcmul(points - self.clean, self.scale), self.input_bounds)
 
+    def points_of(self, rows: Tensor) -> Tensor:
+        return rows if self.scale is None else self.clean.addcdiv(rows - self.inputs, self.scale)
+
     def searched_inputs(self, points: Tensor) -> Tensor:
         """What the model is given for `points`. Gradients pass straight through any rounding."""
         rows = self.unscaled(points)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -82,6 +83,21 @@ class ThreatModel:
         if is_ball and checked and x.numel():
             check_radius(owner, region)
         return region
+
+
+def check_bytes(owner: str, x: object, bounds: Bounds) -> None:
+    """An array of bytes is read into [0, 1], where a radius for 0 to 255 would be absurd."""
+    is_bytes = isinstance(x, np.ndarray) and x.dtype == np.uint8
+    if (
+        is_bytes
+        and isinstance(bounds, tuple | list)
+        and isinstance(bounds[-1], Real)
+        and bounds[-1] > 1
+    ):
+        raise ValueError(
+            f"{owner}: an array of bytes is divided by 255, but the bounds end at {bounds[-1]}. "
+            "For a model that takes 0 to 255, pass x.astype('float32')"
+        )
 
 
 def check_radius(owner: str, region: Region) -> None:

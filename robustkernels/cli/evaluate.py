@@ -20,16 +20,20 @@ HELP = "Measure a model's robust accuracy, and say whether the figure can be tru
 _IMAGES_TO_PLOT_FROM = 256
 
 
+def _radius(text: str) -> float | str:
+    return text if text == "minimal" else inputs.number(text)
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     inputs.add_model_and_data(parser)
     inputs.add_threat(parser)
     add = parser.add_argument
     add(
         "--eps",
-        type=inputs.number,
+        type=_radius,
         nargs="+",
         required=True,
-        help="such as 8/255; several give a curve",
+        help="such as 8/255; several give a curve, and minimal the whole curve",
     )
     add("--norm", choices=["linf", "l2"], default="linf", help="default: linf")
     add(
@@ -37,6 +41,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         metavar="ATTACK",
         help=f"in order: {', '.join(NAMES)}, or module:function",
+    )
+    add(
+        "--target",
+        type=int,
+        metavar="CLASS",
+        help="count only being put in this class as a failure",
+    )
+    add(
+        "--surrogate",
+        metavar="MODEL",
+        help="a checkpoint or module:function to take gradients from",
     )
     add("--precision", choices=["bfloat16", "float16"], help="of the search; default: the model's")
     add("--protocol", choices=list(PROTOCOLS), default="schedule", help="default: our own schedule")
@@ -58,11 +73,17 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.attacks and [inputs.load_object(a) if ":" in a else a for a in arguments.attacks]
     )
     model, data, threat = inputs.read_model_and_data(arguments)
+    surrogate = None
+    if arguments.surrogate:
+        other = argparse.Namespace(model=arguments.surrogate, weights=None)
+        surrogate = inputs.read_model(other).to(inputs.read_device(arguments))
     shown = _IMAGES_TO_PLOT_FROM if arguments.plot_examples else 0
     report = evaluate(
         model,
         data,
-        eps=arguments.eps,
+        eps="minimal" if arguments.eps == ["minimal"] else arguments.eps,
+        target=arguments.target,
+        surrogate=surrogate,
         norm=arguments.norm,
         **threat,
         attacks=attacks,

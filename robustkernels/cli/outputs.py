@@ -6,7 +6,17 @@ from pathlib import Path
 
 from robustkernels._utils.files import check_replaceable, is_same_file, is_stream
 
-_INPUTS = ("model", "weights", "backbone", "data", "classes", "bounds", "mask", "scale")
+_INPUTS = (
+    "model",
+    "surrogate",
+    "weights",
+    "backbone",
+    "data",
+    "classes",
+    "bounds",
+    "mask",
+    "scale",
+)
 
 
 def output_path(text: str) -> Path:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from robustkernels._utils.modules import Model, in_mode, unwrap_model
 from robustkernels._utils.torch_private import compiled_original
+from robustkernels.data import DataSource
 from robustkernels.engine import backends
 from robustkernels.engine.discovery import modules_behind
 from robustkernels.engine.lending import Loan, catching_strangers
@@ -24,6 +25,7 @@ from robustkernels.engine.outputs import (
     scores_in,
 )
 
+MANY_CALLS = 300  # Enough to see a model that is random on one call in fifty.
 NO_CLASS = -1  # The prediction of a model that returns NaN.
 # How far, relative to their size, logits may move with their batch: in float32, and in a half type
 # or under dynamic quantisation.
@@ -79,6 +81,19 @@ class Classifier:
         self.is_training = False
         self._loan = Loan(eval_mode=True)
         self._is_watchful, self._named_modules = False, 0
+
+    @staticmethod
+    def of_logits(model: Model, columns: int, owner: str) -> "Classifier":
+        """For a function that is known to give plain logits, from modules that are lent already.
+
+        Args:
+            model: the function.
+            columns: of its output.
+            owner: the name that errors begin with.
+        """
+        classifier = Classifier(model, owner)
+        classifier.form = OutputForm(columns, is_probability=False, is_plain=True)
+        return classifier
 
     @property
     def classes(self) -> int:
@@ -153,21 +168,39 @@ class Classifier:
                 "classes" + (", as it gives one logit" if one_logit else "")
             )
 
+    def matched(self, source: DataSource, device: torch.device | None) -> DataSource:
+        """The data with the labels that the model gives its classes, and read as in its training.
+
+        Args:
+            source: the data.
+            device: where the model takes its batches.
+        """
+        return source.matched_to(
+            nn.ModuleList(self.roots), lambda x: self.predict(x.to(device))[0].shape[1]
+        )
+
     def as_module(self) -> Logits:
         """The same function as a module, once a pass has shown the form of the output."""
         assert self.form is not None
         return Logits(self.model, self.form, self.roots)
 
-    def is_random(self, x: Tensor) -> bool:
-        """Whether two passes differ at all, or draw from a global generator.
+    def is_random(self, x: Tensor, calls: int = 12) -> bool:
+        """Whether passes on one batch differ by more than rounding.
 
         Args:
             x: a batch.
+            calls: how many passes to compare. A model that draws from a global generator gets
+                more, as it may use its draws only now and then.
         """
-        before = random_states(x.device)
-        with torch.no_grad():
-            first, second = self(x).nan_to_num(), self(x).nan_to_num()
-        return not torch.equal(first, second) or before != random_states(x.device)
+        before, first = random_states(x.device), self.predict(x)[0]
+        calls = calls if before == random_states(x.device) else max(calls, MANY_CALLS)
+        rounding = (
+            max(2.0**-15, 2 * torch.finfo(first.dtype).eps) * first.nan_to_num(0, 0, 0).abs().max()
+        )
+        return any(
+            (self.predict(x)[0] - first).nan_to_num(0, 0, 0).abs().max() > rounding
+            for _ in range(calls)
+        )
 
     def mixes_samples(self, x: Tensor) -> bool:
         """Whether a sample's logits depend on its batch, or on its place there.

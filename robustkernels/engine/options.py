@@ -18,6 +18,7 @@ class EngineOptions:
         replay: runs each pass as a CUDA graph.
         poll_interval: steps between looks at which samples have finished, each of which makes the
             host wait for the device. By default 1 on a CPU and 8 elsewhere.
+        draws: for a random model, how many passes to average each gradient and loss over.
     """
 
     eval_mode: bool = True
@@ -25,9 +26,10 @@ class EngineOptions:
     precision: torch.dtype | None = None
     replay: bool = False
     poll_interval: int | None = None
+    draws: int | None = None
 
     def __post_init__(self) -> None:
         half_types = (None, torch.bfloat16, torch.float16)
         check_choice("EngineOptions", "precision", self.precision, half_types)
-        if self.poll_interval is not None:
-            check_counts("EngineOptions", 1, poll_interval=self.poll_interval)
+        counts = {"poll_interval": self.poll_interval, "draws": self.draws}
+        check_counts("EngineOptions", 1, **{k: n for k, n in counts.items() if n is not None})

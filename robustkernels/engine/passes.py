@@ -2,8 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from robustkernels.engine.classifier import Classifier
 from robustkernels.engine.fast_copy import FastCopy, make_fast_copy
 from robustkernels.engine.options import EngineOptions
 from robustkernels.engine.replay import Batched
+from robustkernels.reference.attack_loss import MARGINAL
 
 # From logits, their samples and any other per-sample tensors to: the value to ascend, its gradient
 # with respect to the logits, and the verdict.
@@ -59,7 +60,8 @@ class Engine:
         if options.replay and not replay.can_capture(x.device):
             raise ValueError(f"{classifier.owner}: replay needs a CUDA device, not {x.device}")
         self.classifier, self.options = classifier, options
-        self.sample_passes = 0
+        self.sample_passes, self.draws = 0, options.draws or 1
+        self.surrogate: Engine | None = None  # Its backward pass stands in for the model's.
         self.copy_status: status.FastCopyStatus | None = None  # Known from the first search on.
         self.poll_interval = options.poll_interval or (
             1 if x.is_cpu else _ACCELERATOR_POLL_INTERVAL
@@ -76,6 +78,17 @@ class Engine:
 
     def close(self) -> None:
         self._replays.clear()
+
+    @contextmanager
+    def using(
+        self, *, surrogate: "Engine | None" = None, draws: int | None = None
+    ) -> Iterator[None]:
+        before = self.surrogate, self.draws
+        self.surrogate, self.draws = surrogate or self.surrogate, draws or self.draws
+        try:
+            yield
+        finally:
+            self.surrogate, self.draws = before
 
     @cached_property
     def fast_copy(self) -> FastCopy | str:
@@ -127,13 +140,15 @@ class Engine:
         return logits, classes
 
     def own_gradient(self, objective: Objective, rows: Tensor, *per_row: Tensor) -> Tensor | None:
-        """The own model's, with any NaN left in. None if its output has no gradient."""
+        """The own model's or the surrogate's, with any NaN left in. None if there is none."""
 
         def run(rows: Tensor, *per_row: Tensor) -> tuple[Tensor, ...]:
             def total(logits: Tensor) -> Tensor:
                 return (logits * objective(logits.detach(), *per_row)[1]).sum()
 
-            gradient = self.classifier.input_gradient(self._as_input(rows, per_row[0])[0], total)
+            gradient = (self.surrogate or self).classifier.input_gradient(
+                self._as_input(rows, per_row[0])[0], total
+            )
             return () if gradient is None else (gradient.reshape(rows.shape).to(rows.dtype),)
 
         return next(iter(self._in_slices(run, rows, *per_row, searching=False)), None)
@@ -143,12 +158,12 @@ class Engine:
 
     def score(self, objective: Objective, rows: Tensor, *per_row: Tensor) -> tuple[Tensor, Tensor]:
         """The value and the verdict of `objective(logits, *per_row)`. Samples come first there."""
-        value, verdict = self._search(self._score, objective, rows, *per_row)
+        value, verdict = self._averaged(self._score, objective, rows, *per_row)
         return value, verdict
 
     def ascent(self, objective: Objective, rows: Tensor, *per_row: Tensor) -> Ascent:
         """As `score`, with one backward pass."""
-        return Ascent(*self._search(self._ascent, objective, rows, *per_row))
+        return Ascent(*self._averaged(self._ascent, objective, rows, *per_row))
 
     def class_gradients(
         self, choose: Batched, rows: Tensor, *per_row: Tensor
@@ -171,13 +186,25 @@ class Engine:
         )
         parts = zip(rows.split(size), samples.split(size), strict=True)
         passes = [self._record(*part) for part in parts]
-        grad_outputs = slope(torch.cat([recorded.logits.detach() for recorded in passes]))
+        grad_outputs = slope(torch.cat([recorded.logits for recorded in passes]))
         pairs = zip(passes, grad_outputs.split(size), strict=True)
         return torch.cat([self._backward(*pair) for pair in pairs])
 
+    def _averaged(self, method: Batched, *arguments: Any) -> tuple[Tensor, ...]:
+        """Means over the draws, and last a verdict. Some draws are no proof of success."""
+        *totals, verdict = self._search(method, *arguments)
+        if self.draws == 1:
+            return *totals, verdict
+        for _ in range(self.draws - 1):
+            *parts, another = self._search(method, *arguments)
+            totals, verdict = list(map(torch.add, totals, parts)), verdict.minimum(another)
+        return *((total / self.draws).nan_to_num_() for total in totals), verdict.clamp_max(
+            MARGINAL
+        )
+
     def _search(self, method: Batched, function: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
         run: Batched = partial(method, function)
-        is_capturable = not getattr(function, "may_wait", False)
+        is_capturable = self.surrogate is None and not getattr(function, "may_wait", False)
         if self.options.replay and is_capturable and not self._is_whole_batch_pass(tensors[1]):
             run = partial(self._replays.run, (method.__name__, function), run)
         return self._in_slices(run, *tensors, searching=True)
@@ -257,19 +284,19 @@ class Engine:
 
     def _ascent(self, objective: Objective, rows: Tensor, *per_row: Tensor) -> tuple[Tensor, ...]:
         recorded = self._record(rows, per_row[0])
-        value, grad_output, verdict = objective(recorded.logits.detach(), *per_row)
+        value, grad_output, verdict = objective(recorded.logits, *per_row)
         return value, self._backward(recorded, grad_output), verdict
 
     def _class_gradients(
         self, choose: Batched, rows: Tensor, *per_row: Tensor
     ) -> tuple[Tensor, ...]:
         recorded = self._record(rows, per_row[0])
-        grad_outputs, *others = choose(recorded.logits.detach(), *per_row)
+        grad_outputs, *others = choose(recorded.logits, *per_row)
         shape = (*grad_outputs.shape[:2], rows.shape[1])
         if self.poll_interval == 1 and not self.options.replay and not grad_outputs.any():
             return rows.new_zeros(shape), *others
         backward = partial(self._backward, recorded, keep=True)
-        copy = self.fast_copy
+        copy = (self.surrogate or self).fast_copy
         most = 2 * (copy.slice_size or math.inf) if isinstance(copy, FastCopy) else 0
         if self._can_vectorise and len(rows) < shape[0] * shape[1] <= most:
             try:
@@ -291,24 +318,33 @@ class Engine:
         leaf = rows.detach().requires_grad_()
         try:
             with torch.enable_grad():
-                return _Recorded(leaf, samples, self._forward(leaf, samples))
+                output = (self.surrogate or self)._forward(leaf, samples)
         except RuntimeError as error:
             if "requires grad" in str(error):  # It hands its input to NumPy.
                 raise self._no_gradient() from error
             raise
+        logits = (
+            output.detach() if self.surrogate is None else self._forward(rows.detach(), samples)
+        )
+        if logits.shape != output.shape:
+            raise ValueError(
+                f"{self.classifier.owner}: the surrogate has {output.shape[1]} classes, "
+                f"but the model has {logits.shape[1]}"
+            )
+        return _Recorded(leaf, samples, output, logits)
 
     def _no_gradient(self) -> ValueError:
         return ValueError(
             f"{self.classifier.owner}: the model's output has no gradient with respect to its "
-            "input. Look for torch.no_grad(), .detach() or NumPy in its forward pass, or use an "
-            "attack that needs none: rk.attacks.square"
+            "input. Look for torch.no_grad(), .detach() or NumPy in its forward pass, and wrap "
+            "that step in rk.nn.StraightThrough, pass a surrogate, or use rk.attacks.square"
         )
 
     def _gradient(self, recorded: "_Recorded", grad_output: Tensor, keep: bool) -> Tensor:
-        leaf, _, logits = recorded
+        leaf, _, output, _ = recorded
         gradient = None
-        if logits.requires_grad:
-            (gradient,) = torch.autograd.grad(logits, leaf, grad_output, keep, allow_unused=True)
+        if output.requires_grad:
+            (gradient,) = torch.autograd.grad(output, leaf, grad_output, keep, allow_unused=True)
         if gradient is None:
             raise self._no_gradient()
         return gradient
@@ -353,4 +389,5 @@ class Engine:
 class _Recorded(NamedTuple):
     leaf: Tensor
     samples: Tensor
+    output: Tensor  # What the backward pass starts from.
     logits: Tensor

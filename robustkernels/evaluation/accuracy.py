@@ -63,6 +63,7 @@ def run_attacks(
         classifier.lent(),
         tqdm(desc=label, total=source.length, unit="image", disable=not progress) as bar,
     ):
+        source = classifier.matched(source, device)
         for batch in source.batches(batch_size, *source.loading_for(device)):
             x, y = (each.to(device) for each in batch)
             clean = classifier.predict(x)[1]

@@ -11,6 +11,7 @@ from torch import Tensor
 from robustkernels.attacks import ActiveSamples, AttackContext
 from robustkernels.attacks.apgd import apgd_from
 from robustkernels.attacks.public import Kind
+from robustkernels.attacks.region import Region
 from robustkernels.engine.classifier import NO_CLASS
 from robustkernels.reference.attack_loss import FOOLED, ROBUST
 
@@ -22,47 +23,69 @@ _UNBOUNDED_STEPS = 50
 _UNBOUNDED_RADIUS = 100  # Without bounds: in units of the sample's largest value, plus eps.
 
 
+# The search for jumps follows so many samples, in so many steps. On sound networks jumps make up
+# under a hundredth of the loss's changes, and with k-winners-take-all about half.
+_PATHS, _PATH_STEPS, _JUMP_SHARE = 16, 16, 0.03
+_MASKING = ("zero_gradient", "non_finite_gradient", "black_box", "one_step", "unbounded")
+_CURES = (
+    " Wrap a step that has no gradient in rk.nn.StraightThrough, or take the gradients from a "
+    "smooth model with surrogate=."
+)
+
+
+def widest_radii(region: Region) -> Tensor:
+    """For each sample, a radius that lets an attack change it entirely."""
+    reach = _UNBOUNDED_RADIUS * (region.clean.abs().amax(1) + region.eps.clamp(1e-3, 1e3))
+    if region.widest < math.inf:
+        reach = torch.full_like(reach, region.widest)
+    return reach * region.norm.diameter(region.clean.shape[1])
+
+
+def _common(correct: int) -> float:
+    return max(min(_LEAST_IMAGES, correct), _LEAST_SHARE * correct, 1)
+
+
 class Probes:
     """Gathers the evidence in one pool, as flags for each sample. It changes no sample's result."""
 
     def __init__(self, context: AttackContext) -> None:
-        self.context, engine, samples = context, context.engine, context.samples
+        self.context, engine, region = context, context.engine, context.region
         self.evidence: dict[str, Tensor] = {}
-        self._has_iterated = False
-        inputs, is_correct, logits = (
-            context.region.inputs,
-            context.is_remaining(),
-            context.clean_logits,
-        )
+        self.is_finished = self._has_iterated = self._is_rough = False
+        is_correct, correct = context.is_remaining(), context.remaining()
         self.flag("correct", is_correct)
         self.flag("nan_logits", context.clean_predictions == NO_CLASS)
-        change, size = (
-            each.nan_to_num(0, 0, 0).abs().amax(1)
-            for each in (engine.predict(inputs, samples)[0] - logits, logits)
-        )
-        self.flag("randomised", change > engine.tolerance * size)
-
-        gradient = engine.own_gradient(context.objective("ce"), inputs, samples, context.labels)
+        objective = context.objective("ce")
+        gradient = engine.own_gradient(objective, region.inputs, context.samples, context.labels)
         self.has_gradients = gradient is not None
-        self._one_step_only = torch.zeros_like(is_correct)
+        self._one_step_only = torch.zeros(len(is_correct), dtype=torch.bool, device="cpu")
         if gradient is None:
             self.flag("zero_gradient", is_correct)
             self.flag("no_gradient", is_correct)
-        elif len(correct := context.remaining()):
-            self.flag("zero_gradient", is_correct & (gradient == 0).all(1))
-            self.flag("non_finite_gradient", is_correct & ~gradient.isfinite().all(1))
-            region, slopes = context.region[correct], gradient[correct].nan_to_num()
+            return
+        self.flag("zero_gradient", is_correct & (gradient == 0).all(1))
+        self.flag("non_finite_gradient", is_correct & ~gradient.isfinite().all(1))
+        if engine.draws > 1:  # No one draw tells success or failure.
+            self.is_finished = True
+        elif len(correct):
+            region, slopes = region[correct], gradient[correct].nan_to_num()
             slopes = slopes if region.scale is None else slopes * region.scale
-            runs = ActiveSamples(
-                context, correct, region.step_(region.clean.clone(), slopes, region.eps)
+            points = region.step_(region.clean.clone(), slopes, region.eps)
+            verdict = ActiveSamples(context, correct, points).score(objective)[1]
+            self._one_step_only[correct.cpu()] = (verdict[: len(correct)] >= FOOLED).cpu()
+            self._is_rough = not engine.surrogate and self._has_jumps(
+                correct[:_PATHS], points[:_PATHS]
             )
-            self._one_step_only[correct] = (
-                runs.score(context.objective())[1][: len(correct)] >= FOOLED
-            )
-        self._one_step_only = self._one_step_only.cpu()
 
     def flag(self, sign: str, flags: Tensor) -> None:
         self.evidence[sign] = flags.cpu() | self.evidence.get(sign, False)
+
+    def is_common(self, sign: str) -> bool:
+        count = int(self.evidence[sign].sum()) if sign in self.evidence else 0
+        return count >= _common(int(self.evidence["correct"].sum()))
+
+    def shows_masking(self) -> bool:
+        return self._is_rough or any(map(self.is_common, _MASKING))
 
     def note(self, kind: Kind, fooled: Tensor, follows_gradients: bool) -> None:
         """After each stage. Only what the gradient attacks had the first try at is a sign."""
@@ -74,31 +97,49 @@ class Probes:
 
     def finish(self) -> None:
         """After the attacks at the largest radius."""
+        self.is_finished = True
         if self._has_iterated:
             self.flag("one_step", self._one_step_only)
         region, samples = self.context.region, self.context.remaining()
-        if not (self.has_gradients and len(samples)):
+        if region.mask is not None:  # A mask can make a sample robust at any radius.
+            samples = samples[region.mask[samples].all(1)]
+        # So can a target: some classes are predicted nowhere.
+        if not (self.has_gradients and len(samples)) or self.context.targeted:
             return
-        reach = _UNBOUNDED_RADIUS * (region.clean.abs().amax(1) + region.eps)
-        if region.widest < math.inf:
-            reach = torch.full_like(reach, region.widest)
         wide = copy.copy(self.context)
-        wide.region = replace(region, eps=reach * region.norm.diameter(region.clean.shape[1]))
+        wide.region = replace(region, eps=widest_radii(region))
         outcome = apgd_from(
             wide, samples, region.clean[samples], wide.objective("ce"), _UNBOUNDED_STEPS
         )
-        # A mask can make a sample robust at any radius.
-        is_free = True if region.mask is None else region.mask[samples].all(1)
-        withstood = (outcome.verdict == ROBUST) & is_free
-        self.flag(
-            "unbounded",
-            torch.zeros_like(reach, dtype=torch.bool).index_copy_(0, samples, withstood),
+        withstood = torch.zeros_like(region.eps, dtype=torch.bool)
+        self.flag("unbounded", withstood.index_copy_(0, samples, outcome.verdict == ROBUST))
+
+    def _has_jumps(self, samples: Tensor, ends: Tensor) -> bool:
+        """Whether the loss changes along a line by more than the gradients on it account for."""
+        context, region = self.context, self.context.region[samples]
+        shares = torch.linspace(0, 1, _PATH_STEPS + 1, device=ends.device, dtype=ends.dtype)
+        points = region.clean.lerp(ends, shares[:, None, None]).flatten(0, 1)
+        active = ActiveSamples(context, samples.repeat(_PATH_STEPS + 1), points)
+        active.region = replace(active.region, rounds_search=False)
+        values, gradients, _ = (
+            each[: len(points)].unflatten(0, (_PATH_STEPS + 1, -1))
+            for each in active.ascent(context.objective("ce"))
         )
+        slopes, changes = (
+            (gradients * (ends - region.clean)).sum(2) / _PATH_STEPS,
+            values.diff(dim=0),
+        )
+        expected = changes.clamp(slopes[:-1].minimum(slopes[1:]), slopes[:-1].maximum(slopes[1:]))
+        size = context.clean_logits[samples].nan_to_num(0, 0, 0).abs().amax(1)
+        jumps = (
+            ((changes - expected).abs() - 2 * context.engine.tolerance * size).clamp_min(0).sum(0)
+        )
+        return bool((jumps / changes.abs().sum(0)).nanmean() > _JUMP_SHARE)
 
 
 def warnings_from(evidence: Counter[str]) -> list[str]:
     correct = evidence["correct"]
-    common = max(min(_LEAST_IMAGES, correct), _LEAST_SHARE * correct, 1)
+    common = _common(correct)
     only_square = " The output has no gradient at all, so only Square ran." * bool(
         evidence["no_gradient"]
     )
@@ -109,17 +150,29 @@ def warnings_from(evidence: Counter[str]) -> list[str]:
             "Non-finite logits: the model returns NaN for {} clean images, which count as wrong.",
         ),
         (
-            evidence["randomised"],
+            evidence["randomised"],  # Only in chunks of version 1.
             1,
-            "Randomised model: two passes disagree on {} images. These attacks assume a fixed "
-            "model, and a failure here may be one unlucky draw. Fix its randomness, or attack its "
-            "mean over many draws.",
+            "Randomised model: two passes disagree on {} images, which an earlier release judged "
+            "by single draws. Evaluate in a new folder for the expected accuracy.",
+        ),
+        (
+            evidence["expected"],
+            1,
+            "Randomised model: each figure is the expected accuracy of one call, measured on fresh "
+            "draws. An attacker who may try an input again and again does better.",
+        ),
+        (
+            evidence["escalated"],
+            max(common, _LEAST_IMAGES),
+            "Masked gradients: the model showed signs of them, so stronger attacks ran too, and "
+            "fooled {} more of the {} correct images. An attack made for it may find more."
+            + _CURES,
         ),
         (
             evidence["zero_gradient"],
             common,
             "Zero gradients: the loss is flat at {} of the {} correct images, which blinds the "
-            "gradient attacks. Give steps such as rounding a smooth backward pass." + only_square,
+            "gradient attacks." + only_square + _CURES,
         ),
         (
             evidence["non_finite_gradient"],
@@ -132,19 +185,20 @@ def warnings_from(evidence: Counter[str]) -> list[str]:
             max(common, _LEAST_IMAGES),
             "Black-box beats white-box: a black-box attack fooled {} of the {} correct images "
             "after every gradient attack had failed on them. The gradients are probably masked, "
-            "and a stronger attack would find more.",
+            "and a stronger attack would find more." + _CURES,
         ),
         (
             evidence["one_step"],
             max(common, _LEAST_IMAGES),
             "One step beats many: a single gradient step fooled {} of the {} correct images that "
-            "the iterative attacks did not. The gradients mislead away from the data.",
+            "the iterative attacks did not. The gradients mislead away from the data." + _CURES,
         ),
         (
             evidence["unbounded"],
             common,
             "Accuracy at an unbounded eps: {} of the {} correct images withstood a gradient attack "
-            "that was free to change them entirely. That attack is failing, whatever the radius.",
+            "that was free to change them entirely. That attack is failing, whatever the radius."
+            + _CURES,
         ),
         (
             evidence["strayed"],

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from robustkernels._utils.modules import unwrap_model
 from robustkernels.attacks import AttackContext
 from robustkernels.engine.classifier import Classifier
-from robustkernels.engine.outputs import OutputForm
 from robustkernels.engine.passes import Engine, Objective
 from robustkernels.ops.branch_average import branch_average
 
@@ -51,7 +50,7 @@ class Exits:
         last, front = main.classifier.model, nn.Sequential()
         while type(last) is nn.Sequential and len(last):
             front, last = front + last[:-1], unwrap_model(last[-1])
-        if not callable(getattr(last, "branches", None)):
+        if context.targeted or main.surrogate or not callable(getattr(last, "branches", None)):
             return None
         heads, classes = _AllHeads(front, last, main.classifier), main.classifier.classes
         outputs = heads(main.x[: min(main.batch_size or _COMPARED, _COMPARED)]).to(
@@ -59,8 +58,7 @@ class Exits:
         )
         expected = context.clean_logits[: len(outputs)].log_softmax(1)
         heads.is_branch_average = torch.allclose(outputs[:, :classes], expected, 1e-3, 1e-3)
-        classifier = Classifier(heads, context.name)
-        classifier.form = OutputForm(outputs.shape[1], is_probability=False, is_plain=True)
+        classifier = Classifier.of_logits(heads, outputs.shape[1], context.name)
         engine = Engine(classifier, main.x, main.options, _PASSES_PER_SAMPLE, main.batch_size)
         logits = engine.logits(context.region.inputs, context.samples).unflatten(1, (-1, classes))
         return Exits(context, engine, logits.shape[1], logits[:, MEAN])

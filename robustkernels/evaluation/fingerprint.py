@@ -9,10 +9,13 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from robustkernels._utils.identity import digest
+from robustkernels._utils.seeds import seeded
 from robustkernels.attacks import AttackContext
+from robustkernels.data.npz import layout_hint
 from robustkernels.engine.backends import true_float32
 
 SAMPLES = 4
+_REPEATS = 20
 # Another device rounds the logits otherwise, and a ReLU's slope can turn on that rounding.
 _TOLERANCES = {"logits": 1e-3, "nearby logits": 1e-3, "gradient": 0.05}
 _PLUMBING = frozenset(["__get__", "clone", "contiguous", "cpu", "cuda", "detach", "to"])
@@ -34,8 +37,8 @@ class Fingerprint(NamedTuple):
             if other.digests.get(name) != value:
                 return name
         for name, before in self.responses.items():
-            now = other.responses[name]
-            if before.shape != now.shape:
+            now = other.responses.get(name)
+            if now is None or before.shape != now.shape:
                 return name
             before, now = before.nan_to_num(0, 0, 0).double(), now.nan_to_num(0, 0, 0).double()
             if (now - before).norm() > _TOLERANCES[name] * before.norm():
@@ -43,15 +46,15 @@ class Fingerprint(NamedTuple):
         return None
 
 
-def first_look(context: AttackContext) -> Fingerprint:
-    """For a context of a few samples."""
+def first_look(context: AttackContext) -> tuple[Fingerprint, bool]:
+    """For a context of a few samples. Also says whether the model is random."""
     engine, classifier, samples = context.engine, context.engine.classifier, context.samples
     try:
         context.remaining()
     except (RuntimeError, IndexError) as error:
         raise ValueError(
             f"evaluate: the model fails on a batch of {engine.x.dtype} of shape "
-            f"{list(engine.x.shape)}: {error}\n{_WAY_ROUND}"
+            f"{list(engine.x.shape)}: {error}{layout_hint(engine.x.shape[1:])}\n{_WAY_ROUND}"
         ) from error
     if len(samples) > 1 and classifier.mixes_samples(engine.x):
         raise ValueError(
@@ -60,19 +63,27 @@ def first_look(context: AttackContext) -> Fingerprint:
             "running ones, fix those, or pass batch_size=1 to score each sample alone. "
             + _WAY_ROUND
         )
-    region = context.region
-    nearby = region.searched_inputs(context.random_start(samples, "fingerprint"))
-    with true_float32():
+    is_random = classifier.is_random(engine.x)
+    fingerprints = (_fingerprint(context) for _ in range(_REPEATS if is_random else 1))
+    first = next(fingerprints)
+    if any(map(first.difference, fingerprints)):  # It has a generator of its own.
+        first = Fingerprint({"weights": first.digests["weights"]}, {})
+    return first, is_random
+
+
+def _fingerprint(context: AttackContext) -> Fingerprint:
+    engine, samples = context.engine, context.samples
+    nearby = context.region.searched_inputs(context.random_start(samples, "fingerprint"))
+    with seeded(0, samples.device), true_float32():
         with _Operations() as operations:
-            classifier(engine.x)
+            engine.classifier(engine.x)
         gradient = engine.own_gradient(context.objective("ce"), nearby, samples, context.labels)
-    weights = sorted(
-        {digest(tensor) for tensor in classifier.tensors() if tensor.is_floating_point()}
-    )
-    responses = {
-        "nearby logits": engine.predict(nearby, samples)[0].cpu(),
-        "gradient": torch.zeros(0) if gradient is None else gradient.cpu(),
-    }
+        responses = {
+            "nearby logits": engine.predict(nearby, samples)[0].cpu(),
+            "gradient": torch.zeros(0) if gradient is None else gradient.cpu(),
+        }
+    tensors = (t for each in (engine, engine.surrogate) if each for t in each.classifier.tensors())
+    weights = sorted({digest(tensor) for tensor in tensors if tensor.is_floating_point()})
     return Fingerprint({"weights": _hashed(weights), "code": _hashed(operations.seen)}, responses)
 
 

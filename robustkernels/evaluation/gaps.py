@@ -52,7 +52,14 @@ class GapTracker:
         self.best_points[samples[is_better]] = outcome.points[is_better]
         self._best_leads[samples[is_better]] = lead[is_better]
 
-    @staticmethod
-    def _leads(logits: Tensor, labels: Tensor) -> Tensor:
-        leads = logits.gather(1, labels[:, None]) - logits
-        return leads.nan_to_num(math.inf, math.inf).scatter_(1, labels[:, None], math.inf)
+    def _leads(self, logits: Tensor, labels: Tensor) -> Tensor:
+        own = labels[:, None]
+        leads = (
+            (logits.gather(1, own) - logits)
+            .nan_to_num(math.inf, math.inf)
+            .scatter_(1, own, math.inf)
+        )
+        if not self.context.targeted:
+            return leads
+        # The one class that counts is the target, which has to overtake all the others.
+        return torch.full_like(leads, math.inf).scatter_(1, own, -leads.amin(1, keepdim=True))

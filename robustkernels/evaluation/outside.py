@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from robustkernels._utils.modules import in_mode
 from robustkernels._utils.seeds import seed_for, seeded
@@ -17,23 +17,32 @@ from robustkernels.evaluation.settings import Settings
 
 
 def run_outside(
-    name: str, attack: Callable[..., Any], context: AttackContext, settings: Settings, eps: float
+    name: str,
+    attack: Callable[..., Any],
+    context: AttackContext,
+    settings: Settings,
+    eps: float | None,
 ) -> Tensor:
     """Gives it the remaining samples of one chunk at a time. Flags those that left the ball."""
     region, engine, keys = context.region, context.engine, context.noise.keys
     assert keys is not None
-    model, has_strayed = engine.classifier.as_module(), torch.zeros_like(keys, dtype=torch.bool)
+    model: nn.Module = engine.classifier.as_module()
+    has_strayed = torch.zeros_like(keys, dtype=torch.bool)
 
     def count(_: object, inputs: tuple[Tensor, ...]) -> None:
         engine.sample_passes += len(inputs[0]) if inputs else 0
 
+    if engine.surrogate:
+        model = _WithSurrogate(model, engine.surrogate.classifier)
     model.register_forward_pre_hook(count)
     remaining = context.remaining()
     numbers = keys[remaining] // settings.batch_size
     for number in numbers.unique().tolist():
         samples = remaining[numbers == number]
         x, y = engine.x[samples], context.labels[samples]
-        shared = {"eps": eps, **settings.threat_for(keys[samples], x)}
+        radii = region.eps[samples].view(-1, *[1] * (x.dim() - 1)) if eps is None else eps
+        shared = {"eps": radii, **settings.threat_for(keys[samples], x)}
+        shared |= {"targeted": True} if context.targeted else {}
         with (
             _guarded(name, engine.classifier),
             seeded(seed_for(settings.seed, name, number), x.device),
@@ -56,16 +65,30 @@ def run_outside(
     return has_strayed
 
 
+class _WithSurrogate(nn.Module):
+    """The model's logits, with the surrogate's gradient."""
+
+    def __init__(self, model: nn.Module, surrogate: Classifier) -> None:
+        super().__init__()
+        self.model, self.surrogate, self.training = model, surrogate, False
+
+    def forward(self, x: Tensor) -> Tensor:
+        with torch.no_grad():
+            logits = self.model(x.detach())
+        if not x.requires_grad:
+            return logits
+        other = self.surrogate(x)
+        return logits + (other - other.detach()).nan_to_num(0)
+
+
 def _accepted(name: str, attack: Callable[..., Any], keywords: dict[str, Any]) -> dict[str, Any]:
-    """The keywords that the function takes. Projection makes up for any other, but not a scale."""
+    """The keywords that the function takes. Projection makes up for any other, but not these two."""
     function = attack.forward if isinstance(attack, torch.nn.Module) else attack
     parameters = inspect.signature(function).parameters
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return keywords
-    if "scale" in keywords.keys() - parameters.keys():
-        raise TypeError(
-            f"evaluate: the attack {name} takes no scale, so it would search another ball"
-        )
+    for key in {"scale", "targeted"} & keywords.keys() - parameters.keys():
+        raise TypeError(f"evaluate: the attack {name} takes no {key}, which this run needs")
     return {key: value for key, value in keywords.items() if key in parameters}
 
 

@@ -45,7 +45,13 @@ def plot_curve(report: Report, path: Location | None = None) -> "Figure":
     lows, highs = zip(*(report.interval(value) for value in curve.values()), strict=True)
     figure = new_figure((5.5, 3.8))
     axes = figure.subplots()
-    axes.plot(list(curve), list(curve.values()), marker="o", clip_on=False, label="accuracy")
+    axes.plot(
+        list(curve),
+        list(curve.values()),
+        marker=None if report.is_minimal else "o",
+        clip_on=False,
+        label="accuracy",
+    )
     axes.fill_between(list(curve), lows, highs, alpha=0.2, label="95% interval")
     axes.set(xlabel=f"eps ({report.settings['norm']})", ylabel="robust accuracy", ylim=(0, 1))
     axes.set_title(f"{report.protocol}, {len(report.samples):,} images")

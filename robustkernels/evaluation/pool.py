@@ -2,155 +2,158 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, nullcontext
-from dataclasses import dataclass
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from robustkernels.attacks import AttackContext
-from robustkernels.evaluation import stages
+from robustkernels.evaluation import random_models, stages
 from robustkernels.evaluation.checks import Probes
-from robustkernels.evaluation.chunks import Chunk, ChunkResult
+from robustkernels.evaluation.escalation import escalated_stages
 from robustkernels.evaluation.exits import Exits
+from robustkernels.evaluation.ledger import Ledger
+from robustkernels.evaluation.minimal import MinimalSearch
 from robustkernels.evaluation.outside import run_outside
+from robustkernels.evaluation.random_models import RandomContext
 from robustkernels.evaluation.schedule import Schedule
 from robustkernels.evaluation.settings import Settings
 from robustkernels.evaluation.stages import Attack, PlannedStage
 
-_BOOKKEEPING = ("clean", "checks", "reused")
-
-
-@dataclass
-class _Done:
-    """A stage that has run."""
-
-    eps: float
-    name: str
-    seconds: float
-    passes: int
-    fooled: Tensor  # A flag for each sample.
+_BOOKKEEPING = ("clean", "checks", "reused", "fresh draws", "tighten")
 
 
 class PoolRun:
-    """Radii go from the largest down. A failed search is the costly kind, and this way a sample has
-    at most one: what withstands a ball is not attacked in a smaller one.
-
-    `announce` hears of each stage, and of how many samples are fooled so far.
-    """
+    """`announce` hears of each stage, and of how many samples are fooled so far."""
 
     def __init__(
-        self, context: AttackContext, settings: Settings, announce: Callable[[str, int], object]
+        self,
+        context: AttackContext,
+        labels: Tensor,
+        settings: Settings,
+        announce: Callable[[str, int], object],
     ) -> None:
         self.context, self.settings, self.announce = context, settings, announce
-        self.eps = settings.radii[0]
+        self.eps = None if settings.is_minimal else settings.radii[0]
         self.exits: Exits | None = None
-        self.done: list[_Done] = []
-        self.is_fooled = torch.zeros(len(context.samples), dtype=torch.bool, device="cpu")
+        self.ledger = Ledger(labels)
+        self._closing = ExitStack()
 
-    def run(self, chunks: list[Chunk]) -> list[ChunkResult]:
+    def run(self, is_random: bool) -> Ledger:
+        with self._closing:
+            with self._measured("clean"):
+                if is_random:
+                    self.context = RandomContext(self.context, self.settings.radii[0])
+                elif self.context.targeted:  # To be put in its own class is no failure.
+                    self.context.spare(self.context.labels == self.ledger.labels)
+            self._at_each_radius() if self.eps is not None else self._seek_the_smallest()
+        self.ledger.close(self.context, self.probes.evidence)
+        return self.ledger
+
+    def _at_each_radius(self) -> None:
+        """From the largest down. A failed search is the costly kind, and this way a sample has at
+        most one: what withstands a ball is not attacked in a smaller one.
+        """
+        self._look()
+        for number, eps in enumerate(self.settings.radii):
+            if number:
+                self.eps = eps
+                self.ledger.begin_radius()
+                with self._measured("reused"):
+                    self.context.shrink_radius(eps)
+            self._attack()
+            if isinstance(self.context, RandomContext):
+                with self._measured("fresh draws"):
+                    self.context.score()
+
+    def _seek_the_smallest(self) -> None:
+        context, search = self.context, MinimalSearch(self.context)
+        few, is_ours = context.samples[:1], stages.DEFAULT in self.settings.attacks
+        gradient = context.engine.own_gradient(
+            context.objective(), context.region.inputs[few], few, context.labels[few]
+        )
+        if is_ours and gradient is not None:
+            with self._measured("fmn"):
+                search.estimate()
+        with self._measured("tighten"):
+            search.tighten(is_ours and gradient is not None)
+        is_open = search.next_round()
+        self._look()
+        while is_open:
+            self._attack()
+            with self._measured("tighten"):
+                search.tighten(is_ours and gradient is not None)
+            is_open = search.next_round()
+
+    def _look(self) -> None:
         context, settings = self.context, self.settings
-        with self._measured("clean"):
-            context.remaining()
         with self._measured("checks"):
             self.probes = Probes(context)
-            if settings.protocol == "schedule" and stages.DEFAULT in settings.attacks:
-                self.exits = Exits.of(context)
-        with closing(self.exits.engine) if self.exits else nullcontext():
-            self._attack()
-            with self._measured("checks"):
-                self.probes.finish()
-            for self.eps in settings.radii[1:]:
-                with self._measured("reused"):
-                    self.is_fooled = torch.zeros_like(self.is_fooled)
-                    context.shrink_radius(self.eps)
-                self._attack()
-        return list(self._results(chunks))
+            is_scheduled = settings.protocol == "schedule" and stages.DEFAULT in settings.attacks
+            if is_scheduled and type(context) is AttackContext and (exits := Exits.of(context)):
+                self.exits = exits
+                self._closing.enter_context(closing(exits.engine))
 
     def _attack(self) -> None:
-        planned = [stage for attack in self.settings.attacks for stage in self._stages_of(attack)]
+        planned = (stage for attack in self.settings.attacks for stage in self._stages_of(attack))
         follows_gradients = False
         for stage in stages.with_distinct_names(planned, _BOOKKEEPING):
             with self._measured(stage.name):
                 stage.run()
-            self.probes.note(stage.kind, self.done[-1].fooled, follows_gradients)
+            self.probes.note(stage.kind, self.ledger.last_fooled, follows_gradients)
             follows_gradients |= stage.kind == "gradient"
+        self._finish_probes()
 
-    def _stages_of(self, attack: Attack) -> list[PlannedStage]:
+    def _finish_probes(self) -> None:
+        if not self.probes.is_finished:
+            with self._measured("checks"):
+                self.probes.finish()
+
+    def _stages_of(self, attack: Attack) -> Iterator[PlannedStage]:
+        """Each is planned only once those before it have run."""
         context, name, kind = self.context, stages.name_of(attack), stages.kind_of(attack)
         if attack == stages.DEFAULT and self.settings.protocol == "schedule":
-            return Schedule(context, self.exits, self.probes.has_gradients).stages()
-        if attack in (stages.DEFAULT, "autoattack"):
-            return stages.standard_stages(context)
-        if isinstance(attack, str) and attack in stages.SEARCHES:
-            return [PlannedStage(name, kind, partial(stages.SEARCHES[attack], context))]
+            yield from self._default_stages()
+        elif attack in (stages.DEFAULT, "autoattack") and isinstance(context, RandomContext):
+            yield from random_models.standard_stages(context)
+        elif attack in (stages.DEFAULT, "autoattack"):
+            yield from stages.standard_stages(context)
+        elif isinstance(attack, str) and attack in stages.SEARCHES:
+            yield PlannedStage(name, kind, partial(stages.SEARCHES[attack], context))
+        else:
+            yield PlannedStage(name, kind, partial(self._run_function, attack))
 
-        def run() -> None:
-            has_strayed = run_outside(
-                name, stages.function_of(attack), context, self.settings, self.eps
-            )
-            if callable(attack):  # Our minimal-norm attacks are known to need cutting back.
-                self.probes.flag("strayed", has_strayed)
+    def _default_stages(self) -> Iterator[PlannedStage]:
+        context, probes = self.context, self.probes
+        if isinstance(context, RandomContext):
+            yield from random_models.schedule_stages(context, not probes.is_common("zero_gradient"))
+            return
 
-        return [PlannedStage(name, kind, run)]
+        def schedule() -> list[PlannedStage]:
+            return Schedule(context, self.exits, probes.has_gradients).stages()
+
+        yield from schedule()
+        self._finish_probes()
+        if probes.shows_masking():
+            before = context.is_remaining()
+            yield from escalated_stages(context, probes.has_gradients, schedule)
+            probes.flag("escalated", before & ~context.is_remaining())
+
+    def _run_function(self, attack: Attack) -> None:
+        name, function = stages.name_of(attack), stages.function_of(attack)
+        has_strayed = run_outside(name, function, self.context, self.settings, self.eps)
+        if callable(attack):  # Our minimal-norm attacks are known to need cutting back.
+            self.probes.flag("strayed", has_strayed)
 
     @contextmanager
     def _measured(self, name: str) -> Iterator[None]:
-        label = name if len(self.settings.radii) == 1 else f"eps {self.eps:.3g}, {name}"
-        self.announce(label, int(self.is_fooled.sum()))
+        label = name if len(self.settings.radii) <= 1 else f"eps {self.eps:.3g}, {name}"
+        self.announce(label, int(self.ledger.errors.sum()) if self.eps is not None else 0)
         started, passes = time.perf_counter(), self._passes()
         yield
-        before, self.is_fooled = self.is_fooled, self.context.findings.distances <= self.eps
-        cost = time.perf_counter() - started, self._passes() - passes
-        self.done.append(_Done(self.eps, name, *cost, self.is_fooled & ~before))
+        self.ledger.enter(
+            self.context, self.eps, name, time.perf_counter() - started, self._passes() - passes
+        )
 
     def _passes(self) -> int:
         return sum(each.engine.sample_passes for each in (self.context, self.exits) if each)
-
-    def _results(self, chunks: list[Chunk]) -> Iterator[ChunkResult]:
-        """Each chunk gets its own samples, and its share of the costs."""
-        context, total = self.context, len(self.context.samples)
-        found_by: list[str | None] = [None] * total
-        for stage in (stage for stage in self.done if stage.name != "reused"):
-            for sample in stage.fooled.nonzero()[:, 0].tolist():
-                found_by[sample] = stage.name
-        distances = zip(context.findings.distances.tolist(), found_by, strict=True)
-        columns: dict[str, list[Any]] = {
-            "label": context.labels.tolist(),
-            "clean_prediction": context.clean_predictions.tolist(),
-            "adversarial_prediction": context.findings.predictions.tolist(),
-            "distance": [distance if stage else None for distance, stage in distances],
-            "stage": found_by,
-        }
-        images = {"images": context.region.inputs, "adversarial": context.findings.examples}
-        end = 0
-        for chunk in chunks:
-            start, end = end, end + len(chunk.y)
-            record = {
-                "first_index": chunk.first_index,
-                "samples": {name: column[start:end] for name, column in columns.items()},
-                "stages": [
-                    {
-                        "eps": stage.eps,
-                        "name": stage.name,
-                        "fooled": int(stage.fooled[start:end].sum()),
-                        "seconds": stage.seconds * (end - start) / total,
-                        "passes": stage.passes * end // total - stage.passes * start // total,
-                    }
-                    for stage in self.done
-                ],
-                "evidence": {
-                    name: int(flags[start:end].sum())
-                    for name, flags in self.probes.evidence.items()
-                },
-            }
-            kept = int(min(self.settings.examples_kept - chunk.first_index, end - start))
-            examples = {
-                name: rows[start : start + kept]
-                .to("cpu", chunk.x.dtype, copy=True)
-                .view(kept, *chunk.x.shape[1:])
-                for name, rows in (images.items() if kept > 0 else ())
-            }
-            yield ChunkResult(record, examples)

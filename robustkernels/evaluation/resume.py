@@ -1,5 +1,6 @@
 """Keeps each finished chunk in a folder, so that an interrupted evaluation can go on."""
 
+import re
 from pathlib import Path
 
 from torch import Tensor
@@ -9,7 +10,7 @@ from robustkernels._utils.identity import check_same
 from robustkernels.data.tensor_file import TensorFormat
 from robustkernels.evaluation.chunks import Chunk, ChunkResult
 from robustkernels.evaluation.fingerprint import Fingerprint
-from robustkernels.evaluation.settings import Settings
+from robustkernels.evaluation.settings import PROTOCOLS, Settings
 
 _FORMAT = TensorFormat("robustkernels evaluation chunk", 2)
 _LOGIT_ROWS = 16
@@ -25,14 +26,21 @@ class ChunkStore:
 
     def load(self, chunk: Chunk, logits: Tensor) -> ChunkResult | None:
         """Every chunk comes here, with its clean logits, before it is saved."""
-        logits = logits[:_LOGIT_ROWS].to("cpu", copy=True)
+        # A model with a generator of its own never gives the same logits again.
+        logits = logits[: _LOGIT_ROWS if self._model.responses else 0].to("cpu", copy=True)
         if not self._path(chunk).exists():
             self._logits[chunk.first_index] = logits
             return None
         tensors, record = _FORMAT.read(self._path(chunk))
         examples = {name: tensors.pop(name) for name in _EXAMPLES if name in tensors}
         owner = f"evaluate: resume in a new folder, as the run in {self.folder}"
-        check_same(record["settings"], self._settings, owner)
+        # An earlier schedule's chunk is kept, and the report then names that schedule too.
+        saved = record["settings"] | {
+            "protocol": re.sub(
+                r"robustkernels schedule \d+", PROTOCOLS["schedule"], record["settings"]["protocol"]
+            )
+        }
+        check_same(saved, self._settings, owner)
         if record["data"] != chunk.digest():
             raise ValueError(f"{owner} has other data, or the same in another order")
         present = Fingerprint(self._model.digests, {"logits": logits, **self._model.responses})
@@ -41,6 +49,7 @@ class ChunkStore:
         result = record["result"]
         if "model" not in record:  # Version 1, in which only Square was black-box.
             result["evidence"]["black_box"] = result["samples"]["stage"].count("square")
+            result["protocol"] = record["settings"]["protocol"]
         return ChunkResult(result, examples)
 
     def save(self, chunk: Chunk, result: ChunkResult) -> None:

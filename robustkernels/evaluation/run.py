@@ -1,6 +1,5 @@
 """`rk.evaluate`."""
 
-import dataclasses
 import hashlib
 import itertools
 import platform
@@ -8,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -20,12 +19,12 @@ from robustkernels._utils.seeds import seed_for, seeded
 from robustkernels._utils.torch_private import untraced
 from robustkernels.attacks import AttackContext, EngineOptions, ThreatModel, open_attack
 from robustkernels.attacks.noise import Noise
-from robustkernels.attacks.threat import Bounds, Numbers
+from robustkernels.attacks.threat import Bounds, Numbers, check_bytes
 from robustkernels.data import Data, DataSource
 from robustkernels.engine.backends import repeatable
-from robustkernels.engine.classifier import Classifier
+from robustkernels.engine.classifier import MANY_CALLS, Classifier
 from robustkernels.evaluation import fingerprint
-from robustkernels.evaluation.checks import warnings_from
+from robustkernels.evaluation.checks import warnings_from, widest_radii
 from robustkernels.evaluation.chunks import Chunk, ChunkResult, chunks, pools
 from robustkernels.evaluation.pool import PoolRun
 from robustkernels.evaluation.report import Report, Samples, Stage
@@ -46,12 +45,14 @@ def evaluate(
     model: Model,
     data: Data,
     *,
-    eps: Numbers,
+    eps: Numbers | Literal["minimal"],
     norm: str = "linf",
     bounds: Bounds = (0, 1),
     mask: Tensor | None = None,
     scale: Numbers | None = None,
     levels: int | None = None,
+    target: int | Sequence[int] | Tensor | None = None,
+    surrogate: Model | None = None,
     attacks: Sequence[Attack] | None = None,
     protocol: str = "schedule",
     seed: int = 0,
@@ -69,12 +70,15 @@ def evaluate(
     Args:
         model: any callable from a batch to class scores.
         data: whatever ``rk.data.DataSource`` takes, such as ``(images, labels)`` or a loader.
-        eps: the radius, or a list of radii for an accuracy curve.
+        eps: the radius, or a list of radii for an accuracy curve. "minimal" finds each sample's
+            smallest perturbation, and so the whole curve.
         norm: "linf" or "l2".
         bounds: None, or two sides: each None, a number, or one per channel or per feature.
         mask: broadcasts to one sample, or has a row for each. Features where it is 0 do not change.
         scale: broadcasts to one sample. Perturbations are measured after division by it.
         levels: examples take only so many values between the bounds: 256 for 8-bit images.
+        target: a class, or one for each sample. Only to be put in that class is then a failure.
+        surrogate: a model of the same classes to take gradients from. Success is still the model's.
         attacks: what runs, in order: "default", the name of one of ``rk.attacks``, or any function
             ``attack(model, x, y, *, eps, norm, bounds, **more)``, whose results are verified.
         protocol: what "default" is: "schedule", our own, or "autoattack", the published standard.
@@ -95,6 +99,8 @@ def evaluate(
         protocol=protocol,
         attacks=read_attacks(attacks),
         eps=eps,
+        target=target,
+        has_surrogate=surrogate is not None,
         threat=ThreatModel(norm=norm, bounds=bounds, mask=mask, scale=scale, levels=levels),
         seed=seed,
         batch_size=batch_size,
@@ -104,11 +110,14 @@ def evaluate(
     classifier = Classifier(model, "evaluate")
     source = DataSource(data, classifier.dtype)
     device = classifier.device if device is None else torch.device(device)
-    stream = chunks(source, batch_size, device, workers)
+    other = None if surrogate is None else Classifier(surrogate, "evaluate")
+    check_bytes("evaluate", data[0] if isinstance(data, tuple) and data else None, bounds)
     with joined_ranks(share) as ranks, torch.inference_mode(False), classifier.lent(), repeatable():
+        source = classifier.matched(source, device)
+        stream = chunks(source, batch_size, device, workers)
         hidden = not progress or ranks.rank > 0
         with tqdm(desc="evaluate", total=source.length, unit="image", disable=hidden) as bar:
-            job = _Job(classifier, settings, device, ranks, bar)
+            job = _Job(classifier, other, settings, device, ranks, bar)
             results = job.run(stream, source.length, resume)
     place = {"device": str(job.device), "ranks": ranks.count, "fast_copy": job.fast_copy}
     return _merged(results, settings, place)
@@ -117,10 +126,12 @@ def evaluate(
 @dataclass
 class _Job:
     classifier: Classifier
+    surrogate: Classifier | None
     settings: Settings
     device: torch.device | None
     ranks: Ranks
     bar: Any
+    is_random: bool = False
     fast_copy: str = "not used: nothing was left to attack"
 
     def run(
@@ -140,7 +151,8 @@ class _Job:
             with self._opened(
                 [Chunk(0, x[: fingerprint.SAMPLES], y[: fingerprint.SAMPLES])]
             ) as context:
-                return identity, fingerprint.first_look(context)
+                model, self.is_random = fingerprint.first_look(context)
+            return identity, model
 
         looks = self.ranks.each(look)
         for identity, model in looks[1:]:
@@ -197,25 +209,51 @@ class _Job:
             self.bar.update(max(finished - counted, 0))
             counted = max(counted, finished)
 
+        if self.is_random and (self.settings.is_minimal or self.settings.target is not None):
+            raise ValueError(
+                "evaluate: the model is random, so no sample is simply fooled or robust, or has "
+                "a smallest perturbation. Give radii and no target, for its expected accuracy"
+            )
         with self._opened(pool) as context:
-            results = PoolRun(context, self.settings, announce).run(pool)
+            labels = torch.cat([chunk.y for chunk in pool]).to(context.labels)
+            ledger = PoolRun(context, labels, self.settings, announce).run(self.is_random)
+            self.classifier.check_labels(labels)
+            was_missed = not self.is_random and _turns_out_random(context)
             if context.engine.copy_status:
                 self.fast_copy = str(context.engine.copy_status)
-        announce("", len(context.samples))
+        if was_missed:
+            self.is_random = True
+            self.bar.update(-counted)
+            return self._attack(pool)
+        announce("", len(labels))
+        protocol = self.settings.record()["protocol"]
+        if self.is_random:
+            protocol = protocol.replace("AutoAttack (standard)", "AutoAttack (rand)")
+        results = list(ledger.results(pool, self.settings.examples_kept))
+        for result in results:
+            result.record["protocol"] = protocol
         return results
 
     @contextmanager
     def _opened(self, pool: list[Chunk]) -> Iterator[AttackContext]:
         settings, indices = self.settings, torch.cat([chunk.indices for chunk in pool])
         x = torch.cat([chunk.x.to(self.device, non_blocking=chunk.x.is_cpu) for chunk in pool])
+        y = torch.cat([chunk.y for chunk in pool])
         with ExitStack() as stack:
             # For a randomised model.
             stack.enter_context(seeded(seed_for(settings.seed, pool[0].first_index) >> 1, x.device))
             stack.enter_context(torch.autocast(x.device.type, enabled=False))
             context = stack.enter_context(
                 open_attack(
-                    *("evaluate", self.classifier, x, torch.cat([chunk.y for chunk in pool])),
-                    eps=settings.radii[0],
+                    *(
+                        "evaluate",
+                        self.classifier,
+                        x,
+                        y if settings.target is None else settings.targets_for(indices),
+                    ),
+                    eps=None if settings.is_minimal else settings.radii[0],
+                    targeted=settings.target is not None,
+                    surrogate=self.surrogate,
                     options=settings.options,
                     batch_size=settings.batch_size,
                     **settings.threat_for(indices, x),
@@ -224,24 +262,48 @@ class _Job:
             context.noise = Noise(
                 context.region.clean, keys=indices.to(x.device), seed=settings.seed
             )
+            if settings.is_minimal:
+                context.set_radius(widest_radii(context.region).cpu().double())
             yield context
+
+
+def _turns_out_random(context: AttackContext) -> bool:
+    """A model that is seldom random may have passed the first look. Its failures do not repeat."""
+    found, engine = context.findings, context.engine
+    logits, predictions = engine.predict(found.examples, context.samples)
+    again = engine.predict(found.examples, context.samples)[0]
+    is_odd = (predictions != found.predictions) | ((logits - again).nan_to_num(0, 0, 0) != 0).any(1)
+    if context.unconfirmed is not None:
+        is_odd[context.unconfirmed] = True
+    rows = found.examples[is_odd][: min(fingerprint.SAMPLES, engine.batch_size or 1)]
+    x = rows.view(len(rows), *engine.x.shape[1:]).to(engine.x.dtype)
+    return len(rows) > 0 and engine.classifier.is_random(x, MANY_CALLS)
 
 
 def _merged(results: list[ChunkResult], settings: Settings, place: dict[str, Any]) -> Report:
     results.sort(key=lambda result: result.record["first_index"])
     records = [result.record for result in results]
-    samples = Samples(
-        *([v for r in records for v in r["samples"][f.name]] for f in dataclasses.fields(Samples))
-    )
-    totals: dict[tuple[float, str], Counter[str]] = {}
+    columns = [record["samples"] for record in records]
+    if any("expected_accuracy" in each for each in columns):  # It was noticed only after some.
+        for each in columns:
+            radii = 0.0, *sorted(settings.radii)
+            sure = [[float(d is None or d > eps) for eps in radii] for d in each["distance"]]
+            each.setdefault("expected_accuracy", sure)
+    samples = Samples(**{name: [v for each in columns for v in each[name]] for name in columns[0]})
+    totals: dict[tuple[float | None, str], Counter[str]] = {}
     for row in (row for record in records for row in record["stages"]):
         total = totals.setdefault((row["eps"], row["name"]), Counter())
         total.update({name: row[name] for name in ("fooled", "seconds", "passes")})
-    stages, robust = [], dict.fromkeys(settings.radii, len(samples))
-    for (eps, name), total in totals.items():
-        robust[eps] -= total["fooled"]
-        stages.append(Stage(eps, name, accuracy=robust[eps] / len(samples), **total))
+    stages, fooled = [], Counter[float | None]()
+    for (eps, name), total in sorted(totals.items(), key=lambda item: -(item[0][0] or 0)):
+        fooled[eps] += total["fooled"]
+        accuracy = (len(samples) - fooled[eps]) / len(samples)
+        stages.append(
+            Stage(eps, name, round(total["fooled"]), accuracy, total["seconds"], total["passes"])
+        )
 
+    place["protocol"] = " and ".join(sorted({record["protocol"] for record in records}))
+    variance = sum(record.get("draw_variance", 0.0) for record in records) / len(samples) ** 2
     evidence = sum((Counter(record["evidence"]) for record in records), Counter[str]())
     kept = [result.examples for result in results if result.examples]
     examples = {
@@ -253,4 +315,6 @@ def _merged(results: list[ChunkResult], settings: Settings, place: dict[str, Any
         "python": platform.python_version(),
     }
     warnings = warnings_from(evidence)
-    return Report(settings.record() | place, versions, stages, samples, warnings, **examples)
+    return Report(
+        settings.record() | place, versions, stages, samples, warnings, variance, **examples
+    )

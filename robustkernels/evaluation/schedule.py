@@ -19,9 +19,10 @@ from robustkernels.evaluation.gaps import GapTracker
 from robustkernels.evaluation.rounds import ROUNDS, Round
 from robustkernels.evaluation.stages import PlannedStage
 from robustkernels.evaluation.starts import STARTS
+from robustkernels.evaluation.targets import nearest_classes
 
-_SHORT_STEPS = 10
-_SCREENING_STEPS = (10, 10, 10, 5, 5, 5, 5, 5, 5)  # For each target class, the likeliest first.
+_SHORT_STEPS, _TARGETED_STEPS = 10, 30
+_SCREENING_STEPS = (10, 10, 10, 5, 5, 5, 5, 5, 5)  # For each target class, the nearest first.
 _TARGETS_FOR_THE_MEAN, _HIDDEN_GAP, _WIDEST_MEAN_GAP = 2, 0.1, 0.5
 _ALWAYS_IN_REACH = 0.01  # A gap this small is worth more work, however little the runs differ.
 
@@ -40,7 +41,7 @@ class Schedule:
     def __init__(self, context: AttackContext, exits: Exits | None, has_gradients: bool) -> None:
         self.context, self.exits, self.has_gradients = context, exits, has_gradients
         self.tracker = GapTracker(context)
-        self.target_count = context.clean_logits.shape[1] - 1
+        self.target_count = 1 if context.targeted else context.clean_logits.shape[1] - 1
 
     def stages(self) -> list[PlannedStage]:
         exits = [self.exits] if self.exits else []
@@ -61,11 +62,26 @@ class Schedule:
             self.tracker.record(apgd_from(context, samples, start, objective, _SHORT_STEPS))
 
     def _screen_targets(self) -> None:
-        ranking = self.context.likeliest_classes(len(_SCREENING_STEPS))
-        for rank, (targets, steps) in enumerate(zip(ranking.T, _SCREENING_STEPS, strict=False)):
-            if len(samples := self.context.remaining()):
-                start = self.context.random_start(samples, ("rivals", rank))
-                self._run_towards(samples, targets[samples], start, steps, first_step=2)
+        """The nearest classes, and then any of the likeliest that are not among those."""
+        context, count = self.context, len(_SCREENING_STEPS)
+        if context.targeted:
+            for rank, loss in enumerate(("ce", "margin", "ce")):
+                samples = context.remaining()
+                self._screen(samples, context.labels, rank, _TARGETED_STEPS, loss)
+            return
+        nearest = nearest_classes(context, count)
+        for rank, (targets, steps) in enumerate(zip(nearest.T, _SCREENING_STEPS, strict=False)):
+            self._screen(context.remaining(), targets, rank, steps)
+        for rank, targets in enumerate(context.likeliest_classes(count).T):
+            is_new = context.is_remaining() & (nearest != targets[:, None]).all(1)
+            self._screen(is_new.nonzero()[:, 0], targets, count + rank, _SCREENING_STEPS[-1])
+
+    def _screen(
+        self, samples: Tensor, targets: Tensor, rank: int, steps: int, loss: str = "margin"
+    ) -> None:
+        if len(samples):
+            start = self.context.random_start(samples, ("rivals", rank))
+            self._run_towards(samples, targets[samples], start, steps, 2, loss)
 
     def _attack_exits(self, exits: Exits) -> None:
         """Aims the mean of the logits at its likeliest targets, then each exit at the nearest."""
@@ -116,7 +132,7 @@ class Schedule:
                 continue
             gaps, targets = tracker.nearest(remaining, rank)
             # FAB's path leaves the ball, so the gaps inside do not rank its targets.
-            if kind == "fab":
+            if kind == "fab" and not context.targeted:
                 gaps, targets = (
                     tracker.gap(remaining),
                     context.likeliest_classes(rank + 1)[remaining, rank],
@@ -161,11 +177,17 @@ class Schedule:
             self.tracker.record(square_from(self.context, samples, start, margin, queries, purpose))
 
     def _run_towards(
-        self, samples: Tensor, targets: Tensor, start: Tensor, steps: int, first_step: float
+        self,
+        samples: Tensor,
+        targets: Tensor,
+        start: Tensor,
+        steps: int,
+        first_step: float,
+        loss: str = "margin",
     ) -> None:
-        margin = self.context.objective()
+        objective = self.context.objective(loss)
         outcome = apgd_from(
-            self.context, samples, start, margin, steps, targets, first_step=first_step
+            self.context, samples, start, objective, steps, targets, first_step=first_step
         )
         self.tracker.record(outcome, targets)
 

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from dataclasses import dataclass
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -13,17 +13,20 @@ from robustkernels._utils.checks import check_choice, check_counts
 from robustkernels._utils.identity import identity_of
 from robustkernels.attacks import EngineOptions, ThreatModel
 from robustkernels.attacks.threat import PER_FEATURE, Numbers
+from robustkernels.data import as_labels
 from robustkernels.evaluation.stages import DEFAULT, Attack, name_of
 
 # The schedule's number goes up whenever a change to it can move a figure.
-PROTOCOLS = {"schedule": "robustkernels schedule 1", "autoattack": "AutoAttack (standard)"}
+PROTOCOLS = {"schedule": "robustkernels schedule 2", "autoattack": "AutoAttack (standard)"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     protocol: str
     attacks: list[Attack]
-    eps: Numbers
+    eps: Numbers | str
+    target: Any
+    has_surrogate: bool
     threat: ThreatModel
     seed: int
     batch_size: int
@@ -40,11 +43,17 @@ class Settings:
             raise ValueError(
                 f'evaluate: protocol says what "{DEFAULT}" is, which attacks leaves out'
             )
+        if self.protocol != "schedule" and self.target is not None:
+            raise ValueError("evaluate: the standard protocol is untargeted; leave protocol out")
+        if not self.is_minimal:
+            self._check_radii()
+
+    def _check_radii(self) -> None:
         try:
             given = torch.as_tensor(self.eps, dtype=torch.float64)
         except (TypeError, ValueError) as error:
             raise TypeError(
-                f"evaluate: eps must be a number or a list of them, not {self.eps!r}"
+                f"evaluate: eps must be a number, a list of them or 'minimal', not {self.eps!r}"
             ) from error
         if given.dim() > 1 and given.numel() > 1:
             raise ValueError(
@@ -57,13 +66,18 @@ class Settings:
             )
 
     @property
+    def is_minimal(self) -> bool:
+        return isinstance(self.eps, str) and self.eps == "minimal"
+
+    @property
     def radii(self) -> list[float]:
         """From the largest down, the order in which they are attacked."""
         return sorted(set(self._given_radii), reverse=True)
 
     @property
     def _given_radii(self) -> list[float]:
-        return torch.as_tensor(self.eps, dtype=torch.float64).flatten().tolist()
+        eps: Any = [] if self.is_minimal else self.eps
+        return torch.as_tensor(eps, dtype=torch.float64).flatten().tolist()
 
     @property
     def examples_kept(self) -> float:
@@ -81,6 +95,10 @@ class Settings:
                 f"evaluate: eps has one number for each of the {len(given)} features, so it is not "
                 f"taken for radii. {PER_FEATURE}. For a curve, add a radius, such as 0"
             )
+        if self.target is not None and self._targets().shape not in ((), (samples,)) and samples:
+            raise ValueError(
+                f"evaluate: target has {len(self.target)} classes for {samples} samples"
+            )
         if self._has_mask_rows(x) and samples not in (None, len(self.threat.mask)):
             raise ValueError(
                 f"evaluate: the mask has {len(self.threat.mask)} rows for {samples} samples"
@@ -97,6 +115,19 @@ class Settings:
             parts["mask"] = (rows := torch.as_tensor(parts["mask"]))[indices.to(rows.device)]
         return {name: part for name, part in parts.items() if part is not None or name == "bounds"}
 
+    def targets_for(self, indices: Tensor) -> Tensor:
+        targets = self._targets()
+        if targets.dim() and indices.max() >= len(targets):
+            raise ValueError(
+                f"evaluate: target has only {len(targets)} classes, one for each sample"
+            )
+        return targets[indices] if targets.dim() else targets.expand(len(indices))
+
+    def _targets(self) -> Tensor:
+        if isinstance(self.target, Integral) or getattr(self.target, "ndim", 1) == 0:
+            return as_labels([int(self.target)], 1)[0]
+        return as_labels(self.target, len(self.target)).cpu()
+
     def _has_mask_rows(self, x: Tensor) -> bool:
         shape = torch.as_tensor(1 if self.threat.mask is None else self.threat.mask).shape
         return len(shape) == x.dim() and shape[0] > 1
@@ -104,12 +135,16 @@ class Settings:
     def record(self) -> dict[str, Any]:
         """For the report, as JSON."""
         engine, threat = dataclasses.asdict(self.options), self.threat
+        if engine["draws"] is None:  # Version 1 has no such entry.
+            del engine["draws"]
         names = (
             PROTOCOLS[self.protocol] if each == DEFAULT else name_of(each) for each in self.attacks
         )
         return {
             "protocol": " + ".join(names),
-            "eps": sorted(self.radii),
+            "eps": "minimal" if self.is_minimal else sorted(self.radii),
+            "target": None if self.target is None else identity_of(self._targets().tolist()),
+            "surrogate": self.has_surrogate or None,
             "norm": threat.norm,
             "bounds": None if threat.bounds is None else [_listed(side) for side in threat.bounds],
             "mask": None if threat.mask is None else identity_of(torch.as_tensor(threat.mask) != 0),

@@ -1,7 +1,7 @@
 """The stages of an evaluation: our schedule, our attacks by name, and anyone's function."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, get_args
 
 import torch
@@ -37,7 +37,7 @@ def _jsma_to_the_runner_up(model: Any, x: Tensor, y: Tensor, **threat: Any) -> T
     with torch.no_grad():
         others = model(x).scatter(1, y[:, None], -torch.inf)
     del threat["eps"], threat["norm"]
-    return jsma(model, x, others.argmax(1), **threat)
+    return jsma(model, x, y if threat.pop("targeted", False) else others.argmax(1), **threat)
 
 
 # These search the ball, within the evaluation's own context. The rest run as any function would.
@@ -101,12 +101,13 @@ def _attribute(attack: Any, name: str, default: Any) -> Any:
     return getattr(attack, name, default)
 
 
-def with_distinct_names(stages: list[PlannedStage], reserved: Sequence[str]) -> list[PlannedStage]:
-    taken, renamed = set(reserved), []
+def with_distinct_names(
+    stages: Iterable[PlannedStage], reserved: Sequence[str]
+) -> Iterator[PlannedStage]:
+    taken = set(reserved)
     for stage in stages:
         name, count = stage.name, 1
         while name in taken:
             name = f"{stage.name} ({(count := count + 1)})"
         taken.add(name)
-        renamed.append(stage._replace(name=name))
-    return renamed
+        yield stage._replace(name=name)

@@ -42,7 +42,7 @@ def test_the_interval_is_wilsons(robust, level):
 
 def test_it_prints_each_stage_the_result_and_the_warnings(report):
     text = str(dataclasses.replace(report, warnings=["Look out."]))
-    assert text.startswith("Protocol: robustkernels schedule 1. 60 images, linf norm, seed 0")
+    assert text.startswith("Protocol: robustkernels schedule 2. 60 images, linf norm, seed 0")
     rows = [line.split() for line in text.splitlines()]
     for stage in report.stages:
         assert [str(stage.eps), stage.name, str(stage.fooled), f"{stage.accuracy:.2%}"] in [
@@ -61,7 +61,7 @@ def test_it_saves_as_versioned_json(report, tmp_path):
         saved["settings"]["bounds"] == [0, None] and saved["versions"]["torch"] == torch.__version__
     )
     assert Report.load(path) == report
-    path.write_text(json.dumps(saved | {"version": 2}))
+    path.write_text(json.dumps(saved | {"version": 3}))
     with pytest.raises(ValueError, match="version 2"):
         Report.load(path)
 

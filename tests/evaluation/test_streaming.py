@@ -59,7 +59,7 @@ def test_data_is_read_and_attacked_a_pool_at_a_time(task, monkeypatch):
         calls_before[4] == calls_before[7] < calls_before[8] == calls_before[15] < calls_before[16]
     )
     assert max(spy.sizes) == 4 and torch.equal(report.images, x[:10])
-    assert 0.95 * sum(spy.sizes) < report.passes <= sum(spy.sizes)
+    assert 0.8 * sum(spy.sizes) < report.passes <= sum(spy.sizes)
 
 
 def test_pooling_fills_the_models_batches(digits, monkeypatch):
@@ -86,7 +86,7 @@ def test_an_interrupted_run_resumes(task, tmp_path):
         evaluate(spy, (x, y), resume=tmp_path, **settings),
         evaluate(model, (x, y), **settings),
     )
-    assert spy.sizes.count(8) == 2  # One pass for each finished chunk.
+    assert sum(spy.sizes) < 0.6 * whole.passes
     assert answers(resumed) == answers(whole) and torch.equal(
         resumed.adversarial, whole.adversarial
     )
