@@ -30,7 +30,7 @@ NORMS = {"carlini_wagner": 2, "ead": 1, "deepfool": 2, "deepfool_linf": math.inf
 def contenders(case, model, x, settings, options, libraries):
     ours = getattr(rk.attacks, case.attack.removesuffix("_l2").removesuffix("_linf"))
     found = {OURS: partial(ours, model, **settings, options=options)}
-    for name, build in peers.INSTALLED.items():
+    for name, build in (peers.INSTALLED | peers.PLAIN).items():
         if name in libraries and name not in case.skip:
             found[name] = build(model, x, case.attack, SimpleNamespace(**settings))
     found = {name: attack for name, attack in found.items() if attack}
@@ -152,7 +152,7 @@ def parse_arguments():
     add("--device", type=torch.device, default="cpu")
     add("--data", type=Path, default=data, help="the outside data; trained models need it")
     add("--only", default="", help="a regular expression on work/attack/model/images")
-    add("--peers", nargs="*", default=peers.DEFAULT, choices=list(peers.INSTALLED))
+    add("--peers", nargs="*", default=peers.DEFAULT, choices=[*peers.INSTALLED, *peers.PLAIN])
     add("--scale", type=int, default=1, help="multiplies every batch, to fill a GPU")
     add("--images", type=int, help="replaces the size of every batch")
     add("--repeats", type=int, default=5, help="the fastest of at most this many runs counts")

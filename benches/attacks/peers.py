@@ -8,9 +8,12 @@ import copy
 import importlib.util
 import math
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import torch
+
+from benches.attacks import plain
 
 
 def _torchattacks(model, x, attack, s):
@@ -124,6 +127,18 @@ def _art(model, x, attack, s):
     return chosen and run
 
 
+def _plain(model, x, attack, s, is_compiled):
+    if attack not in ("fgsm", "bim", "pgd"):
+        return None
+    model = torch.compile(model) if is_compiled else model
+    loop = (s.eps, 1) if attack == "fgsm" else (s.step_size, s.steps)
+    if is_compiled:  # Compiling is not timed.
+        plain.PGD(model, s.eps, s.eps, 1)(x, model(x).argmax(1))
+    return plain.PGD(model, s.eps, *loop, random_start=attack == "pgd")
+
+
+# These need no library, and run only when they are named.
+PLAIN = {"eager": partial(_plain, is_compiled=False), "compiled": partial(_plain, is_compiled=True)}
 _BUILDERS = {"torchattacks": _torchattacks, "foolbox": _foolbox, "adv_lib": _adv_lib, "art": _art}
 INSTALLED = {name: build for name, build in _BUILDERS.items() if importlib.util.find_spec(name)}
 DEFAULT = list(INSTALLED)

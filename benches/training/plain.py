@@ -1,4 +1,4 @@
-"""Each method as its users write it today: plain PyTorch, and torchattacks where that can serve.
+"""Each method as its users write it today: plain PyTorch, with torchattacks if it is installed.
 
 Each function takes the model and gives one that yields a batch's losses.
 """
@@ -13,9 +13,10 @@ from torch import nn
 from robustkernels.ops import baselines
 
 EPS = 8 / 255
-WITH_TORCHATTACKS = ("ib", "fast-at", "pgd-at", "trades", "advt+f+d")
-if HAS_TORCHATTACKS := importlib.util.find_spec("torchattacks") is not None:
-    import torchattacks
+if importlib.util.find_spec("torchattacks"):
+    import torchattacks as attacks
+else:
+    from benches.attacks import plain as attacks
 
 
 class Branches(nn.Module):
@@ -80,12 +81,12 @@ def adversarial_diversity(model):
         attack.alpha = attack.eps / 4
         yield sum(_diversity(model, batch, y, weights=weights) for batch in (attack(x, y), x))
 
-    attack, weights = torchattacks.PGD(model, steps=10), _weights(model)
+    attack, weights = attacks.PGD(model, steps=10), _weights(model)
     return losses
 
 
 def _fast_step(model):
-    attack = torchattacks.FFGSM(model, EPS, 1.25 * EPS)
+    attack = attacks.FFGSM(model, EPS, 1.25 * EPS)
     attack.set_model_training_mode(True, True, True)
     return attack
 
@@ -102,7 +103,7 @@ def fast_at(model):
 
 
 def pgd_at(model):
-    return _trained_on(model, torchattacks.PGD(model, EPS, EPS / 4, 10))
+    return _trained_on(model, attacks.PGD(model, EPS, EPS / 4, 10))
 
 
 def trades(model):
@@ -111,7 +112,7 @@ def trades(model):
         divergence = F.kl_div(model(x_adv).log_softmax(1), logits.softmax(1), reduction="batchmean")
         yield F.cross_entropy(logits, y) + 6 * divergence
 
-    attack = torchattacks.TPGD(model, EPS, EPS / 4, 10)
+    attack = attacks.TPGD(model, EPS, EPS / 4, 10)
     return losses
 
 

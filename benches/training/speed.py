@@ -19,6 +19,7 @@ import torch
 import robustkernels as rk
 from benches.training import plain
 from robustkernels.training import fit_recipe, named_recipe
+from robustkernels.training.loop.acceleration import autocast_type
 
 SHAPE, CLASSES = (3, 32, 32), 10
 PEERS = ("eager", "compiled")
@@ -33,11 +34,18 @@ class Stopwatch:
         self.clock = time.process_time if is_serial else time.perf_counter
 
     def mark(self):
-        torch.get_device_module(self.device).synchronize()
-        self.marks.append(self.clock())
+        if self.device.type == "cuda":  # Waiting here would leave the GPU idle between batches.
+            self.marks.append(torch.cuda.Event(enable_timing=True))
+            self.marks[-1].record()
+        else:
+            self.marks.append(self.clock())
 
     def batch_seconds(self):
-        return statistics.median(b - a for a, b in itertools.pairwise(self.marks[self.warm_up :]))
+        pairs = itertools.pairwise(self.marks[self.warm_up :])
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+            return statistics.median(a.elapsed_time(b) / 1e3 for a, b in pairs)
+        return statistics.median(b - a for a, b in pairs)
 
 
 class Timed(rk.data.ImageSet):
@@ -75,11 +83,16 @@ def theirs(name, recipe, model, data, arguments, is_compiled):
         optimizer = torch.optim.SGD(model.parameters(), momentum=0.9, **settings)
     else:
         optimizer = torch.optim.Adam(model.parameters(), **settings)
+    half = autocast_type(arguments.precision, arguments.device)  # As ours, so that it is fair.
     torch.compiler.reset()
     losses = method(torch.compile(model.train()) if is_compiled else model.train())
     watch, augment = Stopwatch(arguments), rk.data.Augment(shift=recipe.shift, flip=recipe.flip)
     for x, y in Timed(data, watch).batches(recipe.batch_size, shuffle=True):
-        for loss in losses(augment(x), y):
+        updates = losses(augment(x), y)
+        while True:
+            with torch.autocast(x.device.type, half, enabled=half is not None):
+                if (loss := next(updates, None)) is None:
+                    break
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
@@ -98,10 +111,9 @@ def measure(name, arguments):
     model = recipe.make_model(SHAPE, CLASSES).to(device)
     seconds, data_share = ours(recipe, copy.deepcopy(model), data, arguments)
     record = {"robustkernels": size / seconds, "data_share": data_share}
-    if plain.HAS_TORCHATTACKS or name not in plain.WITH_TORCHATTACKS:
-        for peer in arguments.peers:
-            twin = copy.deepcopy(model)
-            record[peer] = size / theirs(name, recipe, twin, data, arguments, peer == "compiled")
+    for peer in arguments.peers:
+        twin = copy.deepcopy(model)
+        record[peer] = size / theirs(name, recipe, twin, data, arguments, peer == "compiled")
     return record
 
 
@@ -117,7 +129,7 @@ def parse_arguments():
     add("--warm-up", type=int, default=2, help="batches before those")
     add("--precision", choices=["auto", "float32", "bfloat16", "float16"], default="auto")
     add("--compile", action="store_true", help="compile our updates")
-    add("--replay", action="store_true", help="run our passes as CUDA graphs")
+    add("--replay", action="store_true", help="run our steps as CUDA graphs")
     add("--json", type=Path, help="also write the results here")
     arguments = parser.parse_args()
     arguments.model = arguments.model or (
@@ -130,6 +142,7 @@ def main():
     arguments = parse_arguments()
     warnings.filterwarnings("ignore", "fit: the trained model")  # Noise teaches it nothing.
     report = {"arguments": vars(arguments), **rk.build_info(), "images_a_second": {}}
+    report["plain attacks"] = plain.attacks.__name__
     print(f"{arguments.model}, batches of {arguments.batch_size}, {rk.build_info()}\n")
     print("| Recipe | `rk.fit` | Eager | Compiled | Loading |\n" + "| --- " * 5 + "|")
     for name in arguments.only:

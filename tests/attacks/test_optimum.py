@@ -36,7 +36,7 @@ def test_gradient_attacks_reach_the_worst_point_of_each_ball(device, name, norm,
     eps = torch.linspace(0, 0.2, len(x), device=device)
     normal = model.weight[1 - y] - model.weight[y]
     unit = normal.sign() if norm == "linf" else functional.normalize(normal)
-    steps = {"steps": 60} if name == "pgd" else {}
+    steps = {"steps": 60, "generator": torch.Generator().manual_seed(0)} if name == "pgd" else {}
     x_adv = getattr(attacks, name)(
         model,
         x,
@@ -174,7 +174,11 @@ def test_ead_finds_the_sparse_optimum(device, rule):
 
     x = torch.full((1, 20), 0.5, device=device)
     change = attacks.ead(model, x, steps=300, rule=rule) - x
-    assert 0.2 < change[0, 0] < 0.205 and not change[0, 1:].any()
+    assert change[0] @ slopes > 0.4
+    if rule == "l1":
+        assert change[0, 0] < 0.205 and not change[0, 1:].any()
+    else:  # By this rule, an iterate that moves a second feature may be better still.
+        assert change.square().sum() + 0.01 * change.abs().sum() < 0.205**2 + 0.01 * 0.205
 
 
 @pytest.mark.parametrize("attack", [attacks.carlini_wagner, attacks.ead])

@@ -19,7 +19,7 @@ def _spoil(memory):
 
 
 class Graph:
-    alive = weakref.WeakSet()
+    alive = weakref.WeakSet()  # noqa: RUF012
     captures = 0
 
     def __init__(self):
