@@ -51,7 +51,7 @@ def main():
 
     fit_recipe(model, train, recipe, replay=arguments.replay, on_epoch=on_epoch, progress=False)
     options = rk.attacks.EngineOptions(replay=arguments.replay)
-    for protocol in rk.evaluation.PROTOCOLS[: 1 if arguments.rehearse else None]:
+    for protocol in list(rk.evaluation.PROTOCOLS)[: 1 if arguments.rehearse else None]:
         data = test[: arguments.images]
         report = rk.evaluate(
             model, data, eps=EPS, protocol=protocol, batch_size=512, options=options, progress=False

@@ -69,7 +69,7 @@ class Engine:
         self.x, self._passes, self.batch_size = x, passes, batch_size
         self._unchecked_labels = labels
         self._is_float16 = torch.float16 in (x.dtype, self._autocast_type())
-        self._loss_scale: Tensor | None = None
+        self.loss_scale: Tensor | None = None
         self._replays = replay.Replays()
         self._can_vectorise = not self._is_float16
         self._latest: Tensor | None = None  # Each sample's last input, if the model needs them all.
@@ -359,11 +359,11 @@ class Engine:
         if not self._is_float16:
             return self._gradient(recorded, grad_output, keep).contiguous().nan_to_num_(0)
         # float16 loses small gradients, so each row's is made as large as the model can take.
-        if self._loss_scale is None:
-            self._loss_scale = self._largest_safe_scale(recorded, grad_output)
-        gradient = self._scaled_gradient(recorded, grad_output, self._loss_scale, keep)
-        overflowed = ~gradient.isfinite().all() & (self._loss_scale > 2.0**-4)
-        self._loss_scale *= torch.where(overflowed, 0.5, 1.0)
+        if self.loss_scale is None:
+            self.loss_scale = self._largest_safe_scale(recorded, grad_output)
+        gradient = self._scaled_gradient(recorded, grad_output, self.loss_scale, keep)
+        overflowed = ~gradient.isfinite().all() & (self.loss_scale > 2.0**-4)
+        self.loss_scale *= torch.where(overflowed, 0.5, 1.0)
         return gradient.nan_to_num_(0).contiguous()
 
     def _largest_safe_scale(self, recorded: "_Recorded", grad_output: Tensor) -> Tensor:

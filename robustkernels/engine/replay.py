@@ -1,5 +1,6 @@
 """Replays a function of a batch as a CUDA graph, which saves launching its kernels one by one."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,8 +16,14 @@ def can_capture(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """PyTorch's own stays on whichever GPU was current at the first capture."""
+    return torch.cuda.Stream(device)
+
+
 def capture(
-    run: Callable[[], tuple[Tensor, ...]], pool: Any = None
+    run: Callable[[], tuple[Tensor, ...]], device: torch.device, pool: Any = None
 ) -> tuple[Any, tuple[Tensor, ...]]:
     """A graph whose `replay` repeats `run`, and the tensors that each replay fills.
 
@@ -25,7 +32,7 @@ def capture(
     """
     graph = torch.cuda.CUDAGraph()
     # Thread-local, so that a data loader's pinning thread does not abort the capture.
-    with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
+    with torch.cuda.graph(graph, pool, _capture_stream(device), capture_error_mode="thread_local"):
         outputs = run()
     return graph, outputs
 
@@ -47,7 +54,7 @@ class Replays:
             return function(*inputs)
         if (captured := self._graphs[key]) is None:
             statics = [tensor.clone() for tensor in inputs]
-            graph, outputs = capture(lambda: function(*statics), self._pool)
+            graph, outputs = capture(lambda: function(*statics), inputs[0].device, self._pool)
             self._graphs[key], self._pool = (graph, statics, outputs), graph.pool()
         else:
             graph, statics, outputs = captured

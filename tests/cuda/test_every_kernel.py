@@ -8,8 +8,10 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import robustkernels as rk
+from robustkernels.ops.sparse_step import l0_step_, l1_step_
 
 LAUNCHED = set()
+CPU_ONLY = {"robustkernels::convolution_"}
 BRIEF = dict(eps=0.01, steps=2, search_steps=1, queries=2, rivals=1)
 
 
@@ -43,6 +45,13 @@ def losses_and_gradients(x, y):
             yield from torch.autograd.grad(loss, leaves, retain_graph=keep, materialize_grads=True)
 
 
+def sparse_steps(x):
+    size, first, second = torch.full_like(x[:, 0], 2), x.clone(), x.clone()
+    l1_step_(first, x, x - 0.5, size, size, size / 2)
+    l0_step_(second, x, x - 0.5, size, size)
+    return first, second
+
+
 # Part of a warp, a block and several blocks, with rows that are whole packs and rows that are not.
 @pytest.mark.parametrize("batch, width", [(37, 10), (5, 301), (3, 1600), (3, 5000), (2, 20_000)])
 def test_every_kernel_is_launched(device, batch, width):
@@ -52,9 +61,9 @@ def test_every_kernel_is_launched(device, batch, width):
     LAUNCHED.clear()
     with Watch():
         results = list(losses_and_gradients(x, y))
+        results += sparse_steps(x)
         for name in sorted(attacks):
             results += attack_briefly(getattr(rk.attacks, name), model, x, y)
     assert all(result.isfinite().all() for result in results)
     ops = (op for op in torch._C._dispatch_get_all_op_names() if op.startswith("robustkernels::"))
-    on_cuda = {op for op in ops if torch._C._dispatch_has_kernel_for_dispatch_key(op, "CUDA")}
-    assert on_cuda and on_cuda <= LAUNCHED
+    assert set(ops) - LAUNCHED == CPU_ONLY

@@ -38,12 +38,16 @@ class Graph:
         memory = tensor.untyped_storage().host
         self._own[id(memory)] = memory
 
+    def _pool_holds(self, tensor):
+        graphs = filter(None, (graph() for graph in self._pool))
+        return any(id(tensor.untyped_storage().host) in graph._own for graph in graphs)
+
     def record(self, name, run, tensors, written):
         """Runs the operation for the sake of its shapes. The capture's end undoes it."""
         for tensor in tensors:
             if not is_on_device(tensor) and (tensor.dim() or "copy" in name):
                 raise RuntimeError(f"{name}: a graph may not read the host's memory")
-            if is_on_device(tensor) and id(tensor.untyped_storage().host) not in self._own:
+            if is_on_device(tensor) and not self._pool_holds(tensor):
                 self._foreign.append(weakref.ref(tensor.untyped_storage()))
         frozen = {id(tensor): tensor.clone() for tensor in tensors if not is_on_device(tensor)}
         arguments = mapped(lambda tensor: frozen.get(id(tensor), tensor), run.args)

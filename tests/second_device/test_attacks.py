@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import robustkernels as rk
-from tests.attacks.kit import ALL, EPS, Options, RowwiseNet, batch_for, conv_net
+from tests.attacks.kit import ALL, EPS, Options, RowwiseNet, batch_for, conv_net, randomised
 from tests.second_device.graphs import Graph
 from tests.second_device.memory import DEVICE
 
@@ -98,3 +98,13 @@ def test_a_step_takes_six_operations_beside_the_models(stand_in, name, length, n
     assert waits < 1 / 7 and launches - own.launches.total() <= 6
     _, launches = costs_of_a_step(stand_in, attack, length, replay=True)
     assert launches <= 1 + 7  # The graph, and two copies in place of the loss.
+
+
+def test_a_multi_exit_model_gets_its_fast_copy_under_bfloat16():
+    """Its output is float32 all the same, which once set the tolerance of the copy's check."""
+    x = torch.rand(8, 3, 8, 8)
+    model = rk.models.MultiExit(rk.models.CifarResNet(8, width=4), ["layer1", "layer3"], 10, x)
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        model = randomised(model).to(DEVICE)
+        rk.attacks.pgd(model, x.to(DEVICE), eps=EPS, steps=40, options=Options(replay=True))
+    assert rk.attacks.fast_copy_status().is_used

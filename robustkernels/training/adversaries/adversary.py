@@ -13,6 +13,7 @@ from robustkernels._utils.checks import check_sizes
 from robustkernels._utils.torch_private import untraced
 from robustkernels.attacks import AttackContext, EngineOptions, ThreatModel, open_attack
 from robustkernels.attacks.threat import PER_FEATURE, Bounds, Numbers
+from robustkernels.engine.classifier import Classifier
 
 Attack = Callable[[nn.Module, Tensor, Tensor], Tensor]
 Radius = float | tuple[float, float]
@@ -45,7 +46,7 @@ class Adversary(ABC):
     options: EngineOptions = field(default=EngineOptions(), repr=False)
 
     def __post_init__(self) -> None:
-        least, most = self._range
+        least, most = self.eps_range
         check_sizes(type(self).__name__, eps=least)
         check_sizes(type(self).__name__, eps=most)
         if least > most:
@@ -53,7 +54,11 @@ class Adversary(ABC):
 
     @untraced
     def __call__(self, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-        with self._opened(model, x, y) as context:
+        threat, (least, most) = self.threat, self.eps_range
+        if least != most:
+            radii = x.new_empty(len(x), *[1] * (x.dim() - 1), dtype=torch.float32)
+            threat["eps"] = radii.uniform_(least, most)
+        with opened(self, model, x, y, threat, self.options) as context:
             return context.result(self.perturb(context))
 
     @abstractmethod
@@ -77,7 +82,7 @@ class Adversary(ABC):
 
     @property
     def largest_eps(self) -> float:
-        return self._range[1]
+        return self.eps_range[1]
 
     def scaled(self: Self, share: float) -> Self:
         """The same attack in a ball of this share of the radius.
@@ -85,27 +90,31 @@ class Adversary(ABC):
         Args:
             share: from 0 to 1.
         """
-        least, most = self._range
+        least, most = self.eps_range
         return replace(self, eps=share * most if least == most else (share * least, share * most))
 
     @property
-    def _range(self) -> tuple[float, float]:
+    def eps_range(self) -> tuple[float, float]:
+        """The least and the most that an image's radius may be."""
         is_pair = isinstance(self.eps, tuple | list) and len(self.eps) == 2
         if not is_pair and torch.as_tensor(self.eps).numel() != 1:
             raise ValueError(f"{type(self).__name__}: eps is a number or a pair. {PER_FEATURE}")
         least, most = self.eps if isinstance(self.eps, tuple | list) else (self.eps, self.eps)
         return least, most
 
-    def _opened(
-        self, model: nn.Module, x: Tensor, y: Tensor
-    ) -> AbstractContextManager[AttackContext]:
-        name, threat, (least, most) = type(self).__name__, self.threat, self._range
-        if least != most:
-            radii = x.new_empty(len(x), *[1] * (x.dim() - 1), dtype=torch.float32)
-            threat["eps"] = radii.uniform_(least, most)
-        if self.levels:  # Augmentation may have left the grid, by more than a ramp's first radius.
-            whole = ThreatModel(bounds=self.bounds, mask=self.mask, levels=self.levels).around(
-                x, None, name
-            )
-            x = whole.rounded(whole.inputs).view(x.shape)
-        return open_attack(name, model, x, y, passes=self.passes, options=self.options, **threat)
+
+def opened(
+    adversary: Adversary,
+    model: nn.Module | Classifier,
+    x: Tensor,
+    y: Tensor,
+    threat: dict[str, Any],
+    options: EngineOptions,
+    checked: bool = True,
+) -> AbstractContextManager[AttackContext]:
+    name, passes = type(adversary).__name__, adversary.passes
+    if adversary.levels:  # Augmentation may have left the grid, by more than a ramp's first radius.
+        grid = ThreatModel(**{part: threat[part] for part in ("bounds", "mask", "levels")})
+        whole = grid.around(x, None, name, checked=checked)
+        x = whole.rounded(whole.inputs).view(x.shape)
+    return open_attack(name, model, x, y, passes=passes, options=options, checked=checked, **threat)

@@ -1,8 +1,7 @@
-"""Mixed precision, channels-last, compilation and graph replay."""
+"""Mixed precision and channels-last."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -11,8 +10,6 @@ from torch.optim import Optimizer
 
 from robustkernels._utils.checks import check_choice
 from robustkernels._utils.modules import in_mode
-from robustkernels.training.adversaries.adversary import Adversary
-from robustkernels.training.methods.method import Method
 
 PrecisionName = Literal["auto", "float32", "bfloat16", "float16"]
 
@@ -44,16 +41,6 @@ def reuse_freed_memory() -> None:
     glibc keeps freed blocks up to the size of the largest that it has seen freed, at most 32 MiB.
     """
     torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
-
-
-def accelerated(method: Method, half: torch.dtype | None, compile: bool, replay: bool) -> Method:
-    if isinstance(method.attack, Adversary):
-        own = method.attack.options
-        options = replace(own, precision=own.precision or half, replay=own.replay or replay)
-        method = method.against(replace(method.attack, options=options))
-    if compile:
-        method = method.compiled(mode="reduce-overhead" if replay else None)
-    return method
 
 
 @contextmanager

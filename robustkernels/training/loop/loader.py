@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sized
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
 
 from robustkernels._utils.distributed import Ranks
@@ -16,14 +17,21 @@ class Loader:
     """The ranks divide each batch of a set that can be indexed. A DataLoader's stay its own."""
 
     def __init__(
-        self, source: DataSource, batch_size: int, ranks: Ranks, seed: int, workers: int
+        self,
+        source: DataSource,
+        batch_size: int,
+        ranks: Ranks,
+        seed: int,
+        device: torch.device,
+        workers: int | None,
     ) -> None:
         if batch_size < ranks.count:
             raise ValueError(f"fit: batch_size must be at least {ranks.count}, got {batch_size}")
         if not source.is_repeatable:
             raise ValueError(_READ_ONCE)
         self.source = source
-        self._batch_size, self._ranks, self._seed, self._workers = batch_size, ranks, seed, workers
+        self._batch_size, self._ranks, self._seed = batch_size, ranks, seed
+        self._loading, self._pins = source.loading_for(device, workers), device.type == "cuda"
         self._length = self._count_batches()
         if not self._length:
             raise ValueError("fit: data is empty, or has fewer images than there are ranks")
@@ -39,6 +47,14 @@ class Loader:
 
     def epoch(self, number: int) -> Iterator[Batch]:
         """Draws nothing until it is asked for a batch."""
+        for x, y in self._batches(number):
+            yield self._pinned(x), self._pinned(y)
+
+    def _pinned(self, tensor: Tensor) -> Tensor:
+        """A copy to a GPU from any other memory may wait for it."""
+        return tensor.contiguous().pin_memory() if self._pins and tensor.is_cpu else tensor
+
+    def _batches(self, number: int) -> Iterator[Batch]:
         data, ranks, seed = self.source.data, self._ranks, seed_for(self._seed, "order", number)
         if isinstance(data, DataLoader):
             if hasattr(data.sampler, "set_epoch"):
@@ -52,7 +68,7 @@ class Loader:
         order = torch.randperm(len(data), generator=torch.Generator().manual_seed(seed))
         order = order.to(data.images.device) if isinstance(data, ImageSet) else order
         batches = order.split(self._batch_size)[: len(self)]
-        yield from self.source.take((b[ranks.rank :: ranks.count] for b in batches), self._workers)
+        yield from self.source.take((b[ranks.rank :: ranks.count] for b in batches), *self._loading)
 
     def _count_batches(self) -> int:
         data, ranks = self.source.data, self._ranks.count

@@ -51,9 +51,9 @@ class FitOptions:
         precision: "auto" is bfloat16 on a GPU that has it, and else float32.
         channels_last: train in that layout where it pays and the model accepts it.
         compile: run each update's passes under ``torch.compile``.
-        replay: run the attack's passes, and compiled updates, as CUDA graphs. It has not yet run
-            on a GPU.
-        workers: processes that load a ``Dataset`` or an image folder.
+        replay: run each batch's attack and passes as a CUDA graph, captured once for the run.
+        workers: processes that load a ``Dataset`` or an image folder. By default a few decode
+            image files for a GPU.
         distributed: train together with the other ranks, under torchrun or in a process group.
         seed: fixes the batch order, augmentation, dropout and attack noise.
         progress: whether to show a progress bar, or its label.
@@ -80,15 +80,17 @@ class FitOptions:
     channels_last: bool = setting(True, compare=False)
     compile: bool = setting(False, compare=False)
     replay: bool = setting(False, compare=False)
-    workers: int = setting(0, compare=False)
+    workers: int | None = setting(None, compare=False)
     distributed: bool = setting(True, compare=False, flag=None)
     seed: int = 0
     progress: bool | str = setting(True, compare=False, flag=None)
 
     def __post_init__(self) -> None:
         check_counts("fit", 1, epochs=self.epochs, batch_size=self.batch_size)
-        check_counts("fit", 0, workers=self.workers)
+        check_counts("fit", 0, workers=self.workers or 0)
         for name, most in _MOST.items():
+            if getattr(self, name) is None:
+                continue
             if getattr(self, name) > most:
                 raise ValueError(f"fit: {name} is at most {most:,}, not {getattr(self, name):,}")
             vars(self)[name] = int(getattr(self, name))  # It may be NumPy's.

@@ -12,6 +12,7 @@ from robustkernels._utils.modules import device_of, unwrap_model
 from robustkernels._utils.seeds import seed_for, seeded
 from robustkernels.data import Data, DataSource, ImageSet
 from robustkernels.data.conversion import Batch
+from robustkernels.engine import replay
 from robustkernels.engine.classifier import Classifier
 from robustkernels.training.adversaries.adversary import Adversary
 from robustkernels.training.loop.acceleration import autocast_type
@@ -36,11 +37,13 @@ class Setup:
         self.options, self.ranks = options, ranks
         self.network, self.device = unwrap_model(model), device_of(model)
         self.half = autocast_type(options.precision, self.device)
-        if options.replay and self.device.type != "cuda":
+        if options.replay and not replay.can_capture(self.device):
             raise ValueError(f"fit: replay needs a CUDA device, but the model is on {self.device}")
         dtype = next(w.dtype for w in model.parameters() if w.requires_grad)
         source, self.held_out = hold_out(DataSource(data, dtype), options.validation, self.device)
-        self.loader = Loader(source, options.batch_size, ranks, options.seed, options.workers)
+        self.loader = Loader(
+            source, options.batch_size, ranks, options.seed, self.device, options.workers
+        )
         with seeded(seed_for(options.seed, "example", ranks.rank), self.device):
             self._first_batch = self.loader.example()
         self.example, self.classes = self._rehearse(source, self._first_batch)

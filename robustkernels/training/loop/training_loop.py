@@ -4,6 +4,7 @@ import math
 import time
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from typing import Any
 
 import torch
@@ -15,15 +16,13 @@ from robustkernels.data import ImageSet
 from robustkernels.data.conversion import Batch
 from robustkernels.evaluation.accuracy import run_attacks
 from robustkernels.training.adversaries.adversary import Adversary
-from robustkernels.training.loop.acceleration import accelerated
 from robustkernels.training.loop.folder import LAST, RunFolder
-from robustkernels.training.loop.parallel import broadcast_buffers
-from robustkernels.training.loop.setup import Setup, check_labels
+from robustkernels.training.loop.setup import Setup
 from robustkernels.training.loop.state import Epoch, EpochTotals, State
+from robustkernels.training.loop.step import Step
 from robustkernels.training.loop.undo import Undo
 from robustkernels.training.loop.usefulness import skill_of
 from robustkernels.training.loop.validation import Scores
-from robustkernels.training.methods.method import Method
 
 # Reading the loss makes the host wait for an accelerator, so there it is read less often.
 _BATCHES_PER_READ = 32
@@ -44,12 +43,10 @@ class TrainingLoop:
         self, model: nn.Module, setup: Setup, state: State, folder: RunFolder | None, undo: Undo
     ) -> None:
         self.model = model  # `state.model`, in any wrappers.
-        self.state, self.folder, self.undo, self.classes = state, folder, undo, setup.classes
+        self.state, self.folder, self.undo = state, folder, undo
         self.options, self.loader, self.validator = setup.options, setup.loader, setup.validator
         self.ranks, self.device, self.half = setup.ranks, setup.device, setup.half
-        self.method = accelerated(
-            state.method, self.half, self.options.compile, self.options.replay
-        )
+        self.method, self.step = state.method, Step(model, setup, state)
         self._looks_at_epochs = any(
             self.ranks.gather(bool(self.validator or self.options.on_epoch))
         )
@@ -62,7 +59,8 @@ class TrainingLoop:
         self._saved_at, progress = time.monotonic(), self.options.progress
         label = progress if isinstance(progress, str) else type(self.method).__name__
         total, hidden = self.options.epochs * len(self.loader), not progress or self.ranks.rank > 0
-        with tqdm(desc=label, total=total, initial=self._done, unit="batch", disable=hidden) as bar:
+        bar = tqdm(desc=label, total=total, initial=self._done, unit="batch", disable=hidden)
+        with bar, closing(self.step):
             while not self._is_over():
                 self._train_epoch(bar)
                 self._close_epoch()
@@ -89,6 +87,7 @@ class TrainingLoop:
         totals, batches = self.state.totals, self.loader.epoch(self._epoch)
         per_read = 1 if self.device.type == "cpu" else _BATCHES_PER_READ
         losses, images = [], 0
+        self.step.begin_epoch()
         for index in range(len(self.loader) if totals.batches < len(self.loader) else 0):
             started = time.perf_counter()
             with seeded(
@@ -97,12 +96,12 @@ class TrainingLoop:
                 x, y = self._next(batches)
                 if index < totals.batches:  # Trained on before the run was resumed.
                     continue
-                if y.is_cpu and not isinstance(self.loader.source.data, ImageSet):
-                    check_labels(y, self.classes)
+                if not isinstance(self.loader.source.data, ImageSet):  # That was checked whole.
+                    y = self.step.checked_labels(y)
                 x, y = x.to(self.device, non_blocking=True), y.to(self.device, non_blocking=True)
                 x = self.options.augment(x) if self.options.augment else x
                 totals.data_seconds += time.perf_counter() - started
-                losses += [self._step(x, y)]
+                losses += [self.step(x, y, self._fraction_of_eps(self._done + 1))]
             self._remember(x, y)
             totals.batches, images = totals.batches + 1, images + len(y)
             is_due = False
@@ -133,37 +132,14 @@ class TrainingLoop:
             raise ValueError(f"fit: the data ended before its {len(self.loader)} batches")
         return batch
 
-    def _step(self, x: Tensor, y: Tensor) -> Tensor:
-        state, values = self.state, []
-        losses = self._method_for(self._done + 1).losses(self.model, x, y)
-        while True:
-            with torch.autocast(self.device.type, self.half, enabled=self.half is not None):
-                loss = next(losses, None)
-            if loss is None:
-                break
-            state.optimizer.zero_grad()
-            state.scaler.scale(loss).backward()
-            state.scaler.step(state.optimizer)
-            state.scaler.update()
-            values.append(loss.detach().float())
-        broadcast_buffers(self.model)
-        if state.scheduler:
-            state.scheduler.step()
-        if state.average:
-            state.average.update()
-        return values[0] if len(values) == 1 else torch.stack(values).mean()
-
     def _fraction_of_eps(self, batch: int) -> float:
         return batch / max(batch, self.options.eps_ramp * self.options.epochs * len(self.loader))
 
-    def _method_for(self, batch: int) -> Method:
-        fraction, attack = self._fraction_of_eps(batch), self.method.attack
-        if fraction < 1 and isinstance(attack, Adversary):
-            return self.method.against(attack.scaled(fraction))
-        return self.method
-
     def _read(self, losses: list[Tensor], images: int) -> bool:
         """Adds the ranks' batches to the totals. All agree on whether a checkpoint is due."""
+        if self.device.type != "cpu":
+            with self.ranks.failing_together():
+                self.step.check()
         totals, waited = self.state.totals, time.monotonic() - self._saved_at
         is_due = self.folder is not None and waited >= self.options.checkpoint_seconds
         loss, seen, due = self.ranks.sum([float(sum(losses)), images, is_due])
