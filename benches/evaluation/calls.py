@@ -18,7 +18,7 @@ MOST_CALLS, MOST_SIZES_OFF_THE_CPU = 6000, 8
 
 
 class Counted(torch.nn.Module):
-    """Unlike a hook, this lets the fast copy be made, and sees its passes too."""
+    """A model that logs its passes gets no fast copy, so it sees them all."""
 
     def __init__(self, model):
         super().__init__()

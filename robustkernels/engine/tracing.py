@@ -106,7 +106,7 @@ def rehearse(model: Model, x: Tensor, two: Trace, three: Trace) -> Trace:
         else 0
         for node, layout in zip(two.recorder.nodes, layouts, strict=True)
     ]
-    memory = torch.UntypedStorage(max(sizes), device=x.device)
+    memory = x.new_empty(max(sizes), dtype=torch.uint8).untyped_storage()
 
     def placeholder(index: int) -> Any:
         result = two.recorder.results[index]

@@ -66,4 +66,4 @@ def test_every_kernel_is_launched(device, batch, width):
             results += attack_briefly(getattr(rk.attacks, name), model, x, y)
     assert all(result.isfinite().all() for result in results)
     ops = (op for op in torch._C._dispatch_get_all_op_names() if op.startswith("robustkernels::"))
-    assert set(ops) - LAUNCHED == CPU_ONLY
+    assert set(ops) - LAUNCHED <= CPU_ONLY

@@ -9,7 +9,7 @@ import torch
 from torch import Tag, Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.second_device.memory import NAME, device_view, host_view, is_on_device
+from tests.second_device.memory import NAME, device_view, host_view, is_on_device, set_storage_
 
 _COPIES = {"copy_", "_to_copy", "_foreach_copy_"}
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
@@ -115,6 +115,8 @@ class StandIn(TorchDispatchMode):
         if op.has_kernel_for_dispatch_key("CompositeImplicitAutograd"):  # Under inference mode.
             with self:
                 return op.decompose(*args, **kwargs)
+        if name == "set_":
+            return set_storage_(*args)
         written = written_by(op, args, kwargs)
         ends_on_device = is_on_device(written[0]) if written else not target or target.type == NAME
         if target is None:

@@ -5,6 +5,7 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 
 NAME = "standin"
 _SET = torch.ops.aten.set_.source_Storage_storage_offset
+_storage_at = torch._C._construct_storage_from_data_pointer
 _CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
 
@@ -35,16 +36,21 @@ def host_view(tensor):
     return torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage().host, *layout)
 
 
+def set_storage_(tensor, storage, *layout):
+    """`Tensor.set_`, where `storage` may be a slice of another."""
+    if not hasattr(storage, "host"):
+        storage.host = _storage_at(storage.data_ptr(), torch.device("cpu"), storage.nbytes())
+    return _SET.redispatch(_CPU_KERNEL, tensor, storage, *layout)
+
+
 def device_view(host, storages=(), tensor=None):
     """The same memory as a device tensor, in one of `storages` if that holds it."""
     memory = host.untyped_storage()
     place = memory.data_ptr(), memory.nbytes()
     alike = (s for s in storages if s.host is memory and (s.data_ptr(), s.nbytes()) == place)
     if (storage := next(alike, None)) is None:
-        storage = torch._C._construct_storage_from_data_pointer(place[0], DEVICE, place[1])
+        storage = _storage_at(place[0], DEVICE, place[1])
         storage.host = memory
     if tensor is None:
         tensor = torch._C._acc.create_empty_tensor((0,), host.dtype)
-    return _SET.redispatch(
-        _CPU_KERNEL, tensor, storage, host.storage_offset(), host.shape, host.stride()
-    )
+    return set_storage_(tensor, storage, host.storage_offset(), host.shape, host.stride())

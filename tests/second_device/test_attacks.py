@@ -12,7 +12,7 @@ from tests.second_device.memory import DEVICE
 
 ATTACKS = ALL | {
     "apgd": partial(rk.attacks.apgd, eps=EPS, steps=10, loss="dlr", rivals=2),
-    "fab": partial(rk.attacks.fab, eps=EPS, steps=6),
+    "fmn": partial(rk.attacks.fmn, steps=10),
     "square": partial(rk.attacks.square, eps=EPS, queries=20),
     "square_l2": partial(rk.attacks.square, eps=0.3, queries=20, norm="l2"),
     "carlini_wagner": partial(rk.attacks.carlini_wagner, steps=12, search_steps=2, lr=0.1),
@@ -54,6 +54,15 @@ def test_replay_changes_nothing_in_a_half_type(name, precision):
     model = conv_net()
     run = partial(attacked, ATTACKS[name], model, *batch_for(model, 8, 3, 6, 6), DEVICE)
     assert torch.equal(run(precision=precision, replay=True), run(precision=precision))
+
+
+def test_the_fast_copy_runs_there_and_is_replayed():
+    model = conv_net()
+    attack = partial(rk.attacks.pgd, eps=EPS, steps=40)
+    run = partial(attacked, attack, model, *batch_for(model, 8, 3, 6, 6), DEVICE)
+    replayed = run(replay=True)
+    assert rk.attacks.fast_copy_status().used and Graph.captures == 1
+    torch.testing.assert_close(replayed, run(fast=False))
 
 
 def test_no_graph_waits_for_the_garbage_collector():
@@ -107,4 +116,4 @@ def test_a_multi_exit_model_gets_its_fast_copy_under_bfloat16():
     with torch.autocast(DEVICE.type, torch.bfloat16):
         model = randomised(model).to(DEVICE)
         rk.attacks.pgd(model, x.to(DEVICE), eps=EPS, steps=40, options=Options(replay=True))
-    assert rk.attacks.fast_copy_status().is_used
+    assert rk.attacks.fast_copy_status().used

@@ -10,7 +10,7 @@ from tests.second_device.memory import DEVICE
 
 
 class Watched(RowwiseNet):
-    """Unlike a hook, this lets the fast copy be made, and sees its passes too."""
+    """A model that logs its passes gets no fast copy, so it sees them all."""
 
     def __init__(self):
         super().__init__()
