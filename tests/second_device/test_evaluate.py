@@ -57,3 +57,35 @@ def test_exits_a_threat_model_on_the_host_and_float16():
     right = model.cpu()(report.adversarial).argmax(1) == y
     assert right.float().mean() == pytest.approx(report.robust_accuracy) and not right.all()
     assert "exits" in [stage.name for stage in report.stages]
+
+
+class Noisy(Watched):
+    def forward(self, x):
+        return super().forward(x + 0.05 * torch.randn_like(x))
+
+
+def host_attack(model, x, y, *, eps, **_):
+    return x.cpu() + eps
+
+
+GOALS = {
+    "minimal": (Watched, dict(eps="minimal", attacks=["deepfool"])),
+    "target": (Watched, dict(target=[1, 2] * 5)),
+    "surrogate": (Watched, dict(attacks=["apgd"])),
+    "outside": (Watched, dict(attacks=[host_attack, "deepfool"])),
+    "random": (Noisy, dict()),
+    "many": (lambda: nn.Linear(12, 40), dict(eps=0.02)),
+}
+
+
+@pytest.mark.parametrize("name", GOALS)
+def test_other_goals_and_models(name):
+    build, settings = GOALS[name]
+    model = build()
+    data = batch_for(model, 10, 12)
+    settings = settings | dict(batch_size=16, surrogate=model if name == "surrogate" else None)
+    expected = evaluate(model, data, **settings)
+    vars(model.to(DEVICE))["sizes"] = []
+    report = evaluate(model, data, options=Options(replay=True), **settings)
+    assert report.robust_accuracy < 1 and len(set(model.sizes)) <= 8
+    assert build is Noisy or report.samples.stage == expected.samples.stage
