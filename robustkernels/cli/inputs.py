@@ -146,11 +146,16 @@ def _read_npy(path: Path) -> Any:
 
 
 def read_device(arguments: argparse.Namespace) -> torch.device:
-    if arguments.device == "cpu" or not (arguments.device or torch.cuda.is_available()):
+    if arguments.device == "cpu":
         return torch.device("cpu")
-    if not torch.cuda.is_available():
-        raise ValueError("--device cuda: torch finds no GPU")
-    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))  # Set by torchrun.
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # Set by torchrun.
+    if gpus >= processes:
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    if arguments.device is None:
+        return torch.device("cpu")
+    found = f"{gpus} for the {processes} processes, which each need a GPU" if gpus else "no GPU"
+    raise ValueError(f"--device cuda: torch finds {found}")
 
 
 def read_model_and_data(

@@ -1,4 +1,5 @@
 import argparse
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -13,13 +14,26 @@ from robustkernels.training.loop.loader import Loader
 
 
 @pytest.mark.parametrize(
-    "has_gpu, flags, expected",
-    [(True, [], "cuda"), (True, ["--device", "cpu"], "cpu"), (False, [], "cpu")],
+    "gpus, processes, flags, expected",
+    [
+        (1, 1, "", "cuda:0"),
+        (1, 1, "--device cpu", "cpu"),
+        (0, 1, "", "cpu"),
+        (2, 2, "", "cuda:1"),
+        (1, 2, "", "cpu"),
+        (1, 2, "--device cuda", None),
+    ],
 )
-def test_the_command_line_takes_a_gpu_if_there_is_one(monkeypatch, has_gpu, flags, expected):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: has_gpu)
+def test_the_command_line_takes_a_gpu_if_there_is_one(
+    monkeypatch, gpus, processes, flags, expected
+):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(processes))
+    monkeypatch.setenv("LOCAL_RANK", str(processes - 1))
     inputs.add_device(parser := argparse.ArgumentParser())
-    assert inputs.read_device(parser.parse_args(flags)).type == expected
+    with nullcontext() if expected else pytest.raises(ValueError, match="each need a GPU"):
+        assert str(inputs.read_device(parser.parse_args(flags.split()))) == expected
 
 
 def test_train_leaves_the_device_open_too(monkeypatch, tmp_path):

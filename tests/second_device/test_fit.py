@@ -168,11 +168,19 @@ class Drifting(nn.Module):
         return x - self.mean
 
 
-def test_a_model_that_replaces_a_buffer_is_not_captured(monkeypatch):
-    monkeypatch.setitem(
-        METHODS, "standard", (lambda: network().insert(0, Drifting()), training.Standard)
-    )
-    torch.testing.assert_close(fitted("standard", replay=True), fitted("standard"))
+@pytest.mark.parametrize(
+    "layer, reason",
+    [
+        (Drifting, "replaces a buffer"),
+        (lambda: nn.utils.spectral_norm(nn.Conv2d(3, 3, 1)), "outlives"),
+    ],
+)
+def test_a_model_that_a_graph_cannot_follow_runs_as_it_is(monkeypatch, layer, reason):
+    monkeypatch.setitem(METHODS, "odd", (lambda: network().insert(0, layer()), training.Standard))
+    with pytest.warns(UserWarning, match=reason):
+        replayed = fitted("odd", replay=True)
+    torch.testing.assert_close(replayed, fitted("odd"))
+    assert not Graph.captures
 
 
 @pytest.mark.parametrize("replay", [False, True])

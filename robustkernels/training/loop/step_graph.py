@@ -4,11 +4,13 @@ The optimizer runs between the graphs, so any optimizer, schedule and loss scale
 """
 
 import itertools
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 from torch.optim import Optimizer
 
 from robustkernels._utils.torch_private import copy_all_
@@ -35,6 +37,7 @@ class StepGraph:
 
     def __init__(self, model: nn.Module, optimizer: Optimizer) -> None:
         self._model, self._optimizer = model, optimizer
+        self._has_given_up = False
         self.clear()
 
     def clear(self) -> None:
@@ -46,10 +49,11 @@ class StepGraph:
         if self._updates and x.shape == self._inputs[0].shape:
             copy_all_(self._inputs, [x, y])
             return map(_replayed, self._updates)
+        if self._updates or self._has_given_up:
+            return passes(x, y)
         is_full = all(len(x) >= shape[0] for shape in self._update_counts)
-        if not self._updates and is_full and x.shape in self._update_counts:
-            return self._capture(passes, x, y)
-        return passes(x, y) if self._updates else self._warm_up(passes, x, y)
+        is_ready = is_full and x.shape in self._update_counts
+        return (self._capture if is_ready else self._warm_up)(passes, x, y)
 
     def _warm_up(self, passes: BackwardPasses, x: Tensor, y: Tensor) -> Iterator[Tensor]:
         # Held, so that a new buffer cannot take an old one's address.
@@ -57,9 +61,17 @@ class StepGraph:
         for loss in passes(x, y):
             yield loss
             count += 1
-        if layout_of(self._model) == layout:  # A graph could not follow a buffer that is replaced.
+        if layout_of(self._model) != layout:
+            self._give_up("the model replaces a buffer in its forward pass")
+        elif any(map(_is_in_a_live_graph, self._model.parameters())):
+            self._give_up("a tensor with a gradient function outlives the model's pass")
+        else:
             self._update_counts[x.shape] = count
         del buffers
+
+    def _give_up(self, reason: str) -> None:
+        self._has_given_up = True
+        warnings.warn(f"fit: the steps run without replay, as {reason}", stacklevel=2)
 
     def _capture(self, passes: BackwardPasses, x: Tensor, y: Tensor) -> Iterator[Tensor]:
         self._inputs = [x.clone(), y.clone()]
@@ -78,3 +90,11 @@ def _replayed(update: _Update) -> Tensor:
     for weight, gradient in update.gradients:
         weight.grad = gradient
     return update.loss.clone()  # The next replay writes over it.
+
+
+def _is_in_a_live_graph(weight: Tensor) -> bool:
+    """Its gradient would then be added up on the stream of that older pass, outside the capture."""
+    if not weight.requires_grad:
+        return False
+    get_gradient_edge(weight).node.metadata["is_held"] = True
+    return get_gradient_edge(weight).node.metadata.pop("is_held", False)
