@@ -96,5 +96,9 @@ def _is_in_a_live_graph(weight: Tensor) -> bool:
     """Its gradient would then be added up on the stream of that older pass, outside the capture."""
     if not weight.requires_grad:
         return False
-    get_gradient_edge(weight).node.metadata["is_held"] = True
-    return get_gradient_edge(weight).node.metadata.pop("is_held", False)
+
+    def metadata() -> Any:
+        return get_gradient_edge(weight).node.metadata
+
+    metadata()["is_held"] = True  # A node that nothing holds is made anew, without the mark.
+    return metadata().pop("is_held", False)
