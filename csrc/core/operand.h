@@ -98,7 +98,10 @@ struct Op {
   static constexpr Split kSplit = Split::never;
   static constexpr int kSampleLaneSpan = 0;  // Up to this span, the CPU puts a sample in each lane.
   static constexpr int kCost = 1;            // Work per element, which decides when threads pay.
-  static constexpr int kPartials = 5;        // The most numbers that chunks exchange at a time.
+  // If not 0, so many operands are only read and the others only written. The CPU then turns
+  // transposed matrices into rows, a few at a time.
+  static constexpr int kInputs = 0;
+  static constexpr int kPartials = 5;  // The most numbers that chunks exchange at a time.
 
   int64_t samples = 0;
   bool is_double = false;

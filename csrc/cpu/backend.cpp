@@ -2,6 +2,7 @@
 // the length of a row alone, so a sample's result does not depend on its batch or the thread count.
 #include "core/backend.h"
 
+#include <iterator>
 #include <new>
 
 #include "cpu/groups.h"
@@ -17,6 +18,8 @@ constexpr int64_t kWidestWholeRow = 1 << 18;
 constexpr int64_t kWidestSampleLaneSide = 128;
 // In a smaller batch, one more row would be a fair part of the input's memory.
 constexpr int64_t kFewestToShareRow = 16;
+// Setting up a row takes as long as stepping through this many features.
+constexpr int64_t kShortRow = 256;
 
 class ScratchMemory {
  public:
@@ -63,11 +66,59 @@ void write_out_shared_row(Operand& operand, Host& host) {
   operand.rank = 0;
 }
 
+// A Linf step treats all features alike, so short rows that share their settings can be one row.
+template <class Kernel>
+void join_short_rows(Kernel& op) {
+  if constexpr (std::is_same_v<Kernel, LinfStep>) {
+    const int64_t width = op.span();
+    const Region& region = op.region;
+    if (width >= kShortRow || op.momentum.data || op.eps.stride || op.step_size.stride) return;
+    if (region.lower.data || region.upper.data || region.mask.data) return;
+    Operand* const rows[] = {&op.adversarial, &op.clean, &op.gradient};
+    for (const Operand* row : rows) {
+      if (!row->dense || row->sample_stride != width) return;
+    }
+    for (Operand* row : rows) row->width *= op.samples;
+    op.samples = 1;
+  }
+}
+
+bool is_transposed(const Operand& operand) {
+  return operand.data && operand.dtype == Dtype::f32 && !operand.dense && operand.rank == 1 &&
+         operand.sample_stride == 1;
+}
+
+// Copies `samples` samples of a transposed matrix to contiguous rows, or back.
+void copy_transposed(const Operand& matrix, int64_t first, int samples, float* rows, bool back) {
+  for (int64_t column = 0; column < matrix.width; column += kFloatLanes) {
+    const int columns = min<int64_t>(kFloatLanes, matrix.width - column);
+    struct {
+      float* data;
+      int64_t stride;
+      int lines, length;
+    } from{static_cast<float*>(matrix.data) + column * matrix.strides[0] + first, matrix.strides[0],
+           columns, samples},
+        to{rows + column, matrix.width, samples, columns};
+    if (back) std::swap(from, to);
+    Square square;
+    RK_UNROLL
+    for (int i = 0; i < kFloatLanes; ++i) {
+      square[i] = Pack<float>::load(from.data + min(i, from.lines - 1) * from.stride, from.length);
+    }
+    transpose(square);
+    RK_UNROLL
+    for (int i = 0; i < kFloatLanes; ++i) {
+      if (i < to.lines) square[i].store(to.data + i * to.stride, to.length);
+    }
+  }
+}
+
 template <class Kernel>
 class Launcher {
  public:
   static void launch(const Op& arguments, Host& host) {
     Kernel op = static_cast<const Kernel&>(arguments);
+    join_short_rows(op);
     const auto operands = op.operands();
     for (const Operand* operand : operands.item) {
       const bool is_shared = operand->data && operand->sample_stride == 0;
@@ -91,7 +142,7 @@ class Launcher {
   const Kernel& op;
   Host& host;
   int64_t elements = 0, widest_side = 0;
-  bool is_plain = true;
+  bool is_plain = true, is_plain_or_transposed = true;
 
   Launcher(const Kernel& op, Host& host) : op(op), host(host) {
     const auto operands = op.operands();
@@ -99,6 +150,7 @@ class Launcher {
       if (!operand->data) continue;
       elements += operand->width;
       is_plain &= is_plain_floats(*operand);
+      is_plain_or_transposed &= is_plain_floats(*operand) || is_transposed(*operand);
       if (operand->side) widest_side = max(widest_side, operand->width);
     }
   }
@@ -111,7 +163,45 @@ class Launcher {
       }
     }
     if (is_plain) return run_rows<RowGroup<float, PlainRow<float>>>();
+    if constexpr (Kernel::kInputs > 0) {
+      if (is_plain_or_transposed && op.span() <= kChunkWidth) return run_transposed();
+    }
     run_rows<RowGroup<float, AnyRow<float>>>();
+  }
+
+  // Reading a transposed matrix by rows would use one number of each cache line.
+  void run_transposed() const {
+    const size_t row_bytes = scratch_bytes(ceil_div(op.span(), kFloatLanes), 0);
+    const auto run_some = [&](int64_t tile, char* scratch) {
+      const int64_t first = tile * kFloatLanes;
+      const int samples = min<int64_t>(kFloatLanes, op.samples - first);
+      Kernel staged = op;
+      const auto originals = op.operands(), copies = staged.operands();
+      const auto each_matrix = [&](auto visit) {
+        auto* rows = reinterpret_cast<float*>(scratch + row_bytes);
+        for (size_t i = 0; i < std::size(originals.item); ++i) {
+          if (!is_transposed(*originals[i])) continue;
+          visit(i, rows);
+          rows += kFloatLanes * originals[i]->width;
+        }
+      };
+      each_matrix([&](int i, float* rows) {
+        if (i < Kernel::kInputs) copy_transposed(*originals[i], first, samples, rows, false);
+      });
+      for (int sample = 0; sample < samples; ++sample) {
+        each_matrix([&](int i, float* rows) {
+          auto& copy = const_cast<Operand&>(*copies[i]);
+          copy.data = rows + sample * copy.width;
+          copy.sample_stride = 0;
+        });
+        run_row<RowGroup<float, PlainRow<float>>>(staged, scratch, first + sample, Chunk{});
+      }
+      each_matrix([&](int i, float* rows) {
+        if (i >= Kernel::kInputs) copy_transposed(*originals[i], first, samples, rows, true);
+      });
+    };
+    run_tasks(host, ceil_div(op.samples, kFloatLanes), kFloatLanes * elements * Kernel::kCost,
+              row_bytes + kVectorBytes * elements, run_some);
   }
 
   // Tables are rounded up to whole registers, which a register per entry always covers.

@@ -82,6 +82,9 @@ struct AnyRow {
   int64_t origin;  // Of the sample, in stored elements.
   int64_t start;   // Within the row.
   int64_t run_origin, run_length;
+  // The last stretch of one repeated value that was read, as in a bound for each channel.
+  mutable int64_t flat_begin = 0, flat_end = 0;
+  mutable Real flat_value = 0;
 
   static RK_INLINE AnyRow of(const Operand& operand, int64_t sample) {
     return AnyRow{&operand, sample * operand.sample_stride, 0, 0, 0}.from(0);
@@ -105,6 +108,14 @@ struct AnyRow {
         return decode<Real>(in_run<Float16>(i));
       }
 #endif
+    }
+    if (count == kLanes && operand->rank > 0 && operand->strides[0] == 0) {
+      if (i < flat_begin || i >= flat_end) {
+        flat_begin = i - (start + i) % operand->sizes[0];
+        flat_end = flat_begin + operand->sizes[0];
+        flat_value = item(i);
+      }
+      if (i + kLanes <= flat_end) return flat_value;
     }
     return gather(operand, origin, start + i, count);
   }

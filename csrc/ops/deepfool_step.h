@@ -36,12 +36,22 @@ struct DeepFoolStep : Op {
     int nearest = -1;
     Real nearest_distance = Limits<Real>::infinity, nearest_scale = 1, nearest_length = 1;
     for (int k = 0; k < gaps.width; ++k) {
-      Real scale;
-      Values<Real, 1> sum;
-      scaled_pass(g, span(), scale, sum, [&](auto at, auto& sums) {
-        const Pack w = normal(at, k) * scale;
-        sums[0] += is_linf ? abs(w) : w * w;
-      });
+      Real scale = 1;
+      Values<Real, 1> sum = {0};
+      // Most normals need none of the guards, which cost more than the sum does.
+      const auto row = all_normals.from(k * span());
+      if (!inward && !is_linf && !region.mask.data) {
+        sum = g.template sums<1>(span(), [&](auto at, auto& sums) {
+          const Pack w = at.load(row);
+          sums[0] += w * w;
+        });
+      }
+      if (!(sum[0] > Real(0x1p-80) && sum[0] < Real(0x1p100))) {
+        scaled_pass(g, span(), scale, sum, [&](auto at, auto& sums) {
+          const Pack w = normal(at, k) * scale;
+          sums[0] += is_linf ? abs(w) : w * w;
+        });
+      }
       const Real scaled_length = is_linf ? sum[0] : sqrt(sum[0]), length = scaled_length / scale;
       g.save(lengths, gaps.width, k, length);
       const Real distance = max(gap_row.item(k), Real(0)) / length;
@@ -52,9 +62,10 @@ struct DeepFoolStep : Op {
     if (nearest < 0) return;
 
     const Real stride = (nearest_distance + Real(extra)) * Real(1 + overshoot);
+    const Real inverse_length = 1 / nearest_length;
     g.each(span(), [&](auto at) {
       const Pack w = normal(at, nearest);
-      const Pack unit = is_linf ? sign<Real>(w) : w * nearest_scale / nearest_length;
+      const Pack unit = is_linf ? sign<Real>(w) : w * nearest_scale * inverse_length;
       at.store(x_adv, rows.clip(at, at.load(x_adv) + unit * stride));
     });
   }

@@ -10,6 +10,7 @@ namespace rk {
 struct KlArguments : Op {
   static constexpr int kSampleLaneSpan = 32;
   static constexpr int kCost = 2;
+  static constexpr int kInputs = 3;
 
   enum Slot {
     kFeaturePeak,

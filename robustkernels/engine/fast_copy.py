@@ -66,14 +66,16 @@ def make_fast_copy(
 
 
 def _repays(modules: list[nn.Module], x: Tensor, sample_passes: int) -> bool:
-    """The set-up costs some passes' worth of Python, and about ten samples' arithmetic."""
-    if len(x) == 0:
-        return False
+    """The set-up costs about ten passes' worth of Python, and ten samples' arithmetic."""
+    passes = sample_passes / max(len(x), 1)
     if not x.is_cpu:  # There Python is what a pass costs.
-        return sample_passes >= 32 * len(x)
-    if x[0].numel() >= 100_000:
+        return passes >= 32
+    if x[:1].numel() >= 100_000:
         return sample_passes >= 32
-    return sample_passes >= (96 if len(modules) >= 40 else 512) or sample_passes >= 50 * len(x)
+    # Beside its samples, each pass of the model itself costs as much as some more would.
+    if len(modules) >= 40:
+        return sample_passes + 4 * passes >= 96
+    return sample_passes + 32 * passes >= 640
 
 
 @contextmanager

@@ -152,3 +152,14 @@ class TestInformationBottleneckLoss(KlTests, LabelledLossTester):
         inputs, options = self.make(4, 10), {"beta": 0.1, "temperature": 2.0, "reduction": "sum"}
         module = rk.nn.InformationBottleneckLoss(**options)
         assert_identical(module(**inputs), self.fused(**inputs, **options))
+
+
+@pytest.mark.parametrize("samples, width", [(2, 33), (37, 100)])
+def test_a_transposed_matrix_gives_the_bits_of_a_plain_one(samples, width):
+    matrices = torch.randn(2, width, samples, generator=torch.Generator().manual_seed(0))
+    results = []
+    for pair in (matrices.mT, matrices.mT.contiguous()):
+        leaves = [matrix.detach().requires_grad_() for matrix in pair]
+        losses = rk.feature_kl(*leaves, reduction="none")
+        results.append((losses, *torch.autograd.grad(losses.sum(), leaves)))
+    torch.testing.assert_close(*results, rtol=0, atol=0)

@@ -309,3 +309,8 @@ def test_wrong_argument_is_named_and_nothing_is_written(name, argument, change):
     with pytest.raises((ValueError, TypeError), match=rf"^{name}: .*\b{argument}\b"):
         getattr(rk, name)(**(inputs | BUDGET | change(inputs)))
     assert_identical(inputs["x_adv"], before)
+
+
+@pytest.mark.parametrize("shape, bounds", [((300, 7), (0, 1)), ((2, 3, 9, 9), ([0, 0.3, 0.6], 1))])
+def test_short_rows_and_long_channels(kernel, name, shape, bounds):
+    compare(name, placed(make(*shape), kernel.device), bounds=bounds)
