@@ -14,6 +14,7 @@ from robustkernels.attacks.fmn import fmn
 from robustkernels.attacks.jsma import jsma
 from robustkernels.attacks.mim import mim
 from robustkernels.attacks.pgd import pgd
+from robustkernels.attacks.sigma_zero import sigma_zero
 from robustkernels.attacks.square import square
 from robustkernels.attacks.threat import ThreatModel
 from robustkernels.engine.options import EngineOptions
@@ -23,7 +24,7 @@ ATTACKS = {
     attack.__name__: attack
     for attack in (
         *(fgsm, bim, pgd, mim, apgd, fab, square, autoattack),
-        *(deepfool, carlini_wagner, ead, jsma, fmn),
+        *(deepfool, carlini_wagner, ead, jsma, fmn, sigma_zero),
     )
 }
 
@@ -48,5 +49,6 @@ __all__ = [
     "mim",
     "open_attack",
     "pgd",
+    "sigma_zero",
     "square",
 ]

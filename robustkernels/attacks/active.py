@@ -72,7 +72,19 @@ class ActiveSamples:
         Args:
             objective: from ``AttackContext.objective``.
         """
-        ascent = self.engine.ascent(objective, self.inputs(), *self.per_row)
+        return self._ascent(objective, self.inputs())
+
+    def ascent_at(self, points: Tensor, objective: Objective) -> Ascent:
+        """As ``ascent``, at points that may lie outside the ball and off the grid.
+
+        Args:
+            points: one for each row.
+            objective: from ``AttackContext.objective``.
+        """
+        return self._ascent(objective, self.region.unscaled(points))
+
+    def _ascent(self, objective: Objective, inputs: Tensor) -> Ascent:
+        ascent = self.engine.ascent(objective, inputs, *self.per_row)
         if self.region.scale is not None:
             ascent.gradient.mul_(self.region.scale).nan_to_num_()
         return ascent

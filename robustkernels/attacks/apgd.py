@@ -9,6 +9,8 @@ from typing_extensions import Unpack
 from robustkernels._utils.checks import check_counts
 from robustkernels._utils.modules import Model
 from robustkernels.attacks.active import ActiveSamples
+from robustkernels.attacks.annealing import Annealing, annealed_from
+from robustkernels.attacks.apgd_l1 import apgd_l1_from
 from robustkernels.attacks.context import AttackContext, Outcome, merge_best, open_attack
 from robustkernels.attacks.losses import AttackLoss
 from robustkernels.attacks.public import Shared, public_attack
@@ -38,7 +40,8 @@ def apgd(
     """Auto-PGD (Croce and Hein, 2020).
 
     A sample stops at its first adversarial iterate. One that is not fooled comes back at its
-    highest loss. ``loss="dlr", rivals=9`` is AutoAttack's APGD-T.
+    highest loss. ``loss="dlr", rivals=9`` is AutoAttack's APGD-T. In L1 it is their
+    version of 2021. L0 has none, and takes steps that shorten on a fixed schedule.
 
     Args:
         restarts: runs from random starts, for each target class.
@@ -75,7 +78,8 @@ def run_apgd(
                 break
             start = context.random_start(samples, ("apgd", target_count, rank, restart))
             targets = None if classes is None else classes[samples]
-            outcome = apgd_from(context, samples, start, objective, steps, targets)
+            run = apgd_l1_from if context.region.norm.name == "l1" else apgd_from
+            outcome = run(context, samples, start, objective, steps, targets)
             context.verify(outcome)
             merge_best(best, outcome)
     return best.points
@@ -100,6 +104,11 @@ def apgd_from(
     engine: Engine | None = None,
 ) -> Outcome:
     """One run from each row of `start`. `first_step` is in units of the radius."""
+    if context.region.norm.is_sparse:
+        plan = Annealing(reach=max(1.5 * float(torch.as_tensor(first_step).max()), 0.5))
+        return annealed_from(
+            context, samples, start, objective, steps, target_classes, plan=plan, engine=engine
+        )
     progress = initial_progress(first_step * context.region.eps[samples])
     state = start.clone(), start.clone(), torch.zeros_like(start), progress
     active = _Runs(context, samples, *state, target_classes=target_classes)

@@ -10,6 +10,7 @@ from robustkernels._utils.modules import Model
 from robustkernels.attacks.apgd import run_apgd
 from robustkernels.attacks.context import AttackContext, open_attack
 from robustkernels.attacks.fab import run_fab
+from robustkernels.attacks.norms import DENSE_NORMS, norm_name
 from robustkernels.attacks.public import Kind, Shared, public_attack
 from robustkernels.attacks.square import run_square
 from robustkernels.attacks.threat import Numbers
@@ -36,7 +37,11 @@ def autoattack(
 
     A sample that is not fooled comes back clean. ``rk.evaluate(..., protocol="autoattack")`` runs
     the same on a whole data set, and gives a report.
+
+    Args:
+        norm: "linf" or "l2".
     """
+    norm = norm_name("autoattack", norm, DENSE_NORMS)
     with open_attack("autoattack", model, x, y, eps=eps, norm=norm, **shared) as context:
         for _, run in STANDARD_STAGES.values():
             run(context)

@@ -12,6 +12,7 @@ from robustkernels._utils.modules import Model
 from robustkernels.attacks.active import ActiveSamples
 from robustkernels.attacks.context import open_attack
 from robustkernels.attacks.losses import BoundaryMargin
+from robustkernels.attacks.norms import DENSE_NORMS, norm_name
 from robustkernels.attacks.public import Shared, public_attack
 from robustkernels.ops.deepfool_step import deepfool_step_
 from robustkernels.reference.attack_loss import FOOLED
@@ -45,6 +46,7 @@ def deepfool(
     A sample that is not fooled comes back clean.
 
     Args:
+        norm: "linf" or "l2".
         overshoot: the share by which each step goes past the boundary.
         candidates: how many of the likeliest other classes the first step measures. None is all.
         shortlist: how many of the nearest of those each later step measures. None is all.
@@ -53,6 +55,7 @@ def deepfool(
     check_counts("deepfool", 0, steps=steps)
     check_counts("deepfool", 1, **{name: n for name, n in limits.items() if n is not None})
     check_sizes("deepfool", overshoot=overshoot)
+    norm = norm_name("deepfool", norm, DENSE_NORMS)
     with open_attack("deepfool", model, x, y, norm=norm, passes=16, **shared) as context:
         samples, margin = context.remaining(), context.boundary_objective()
         classes, widest = context.clean_logits.shape[1], context.region.widest

@@ -10,6 +10,7 @@ from robustkernels._utils.checks import check_counts
 from robustkernels._utils.modules import Model
 from robustkernels.attacks.active import ActiveSamples
 from robustkernels.attacks.context import AttackContext, Outcome, open_attack
+from robustkernels.attacks.norms import DENSE_NORMS, norm_name
 from robustkernels.attacks.public import Shared, public_attack
 from robustkernels.attacks.threat import Numbers
 from robustkernels.ops.fab_step import fab_step_
@@ -40,12 +41,14 @@ def fab(
     fooled comes back clean.
 
     Args:
+        norm: "linf" or "l2".
         restarts: runs for each target class, of which all but the first start at random.
         rivals: how many of the likeliest other classes to aim at in turn, unless ``targeted``.
         stop_on_success: takes a run's first example within ``eps``, and not its nearest.
     """
     check_counts("fab", 0, steps=steps)
     check_counts("fab", 1, restarts=restarts, rivals=rivals)
+    norm = norm_name("fab", norm, DENSE_NORMS)
     with open_attack(
         "fab", model, x, y, eps=eps, norm=norm, targeted=targeted, passes=steps, **shared
     ) as context:

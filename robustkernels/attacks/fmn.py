@@ -1,7 +1,7 @@
 """The Fast Minimum-Norm attack."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -10,12 +10,16 @@ from typing_extensions import Unpack
 from robustkernels._utils.checks import check_counts
 from robustkernels._utils.modules import Model
 from robustkernels.attacks.active import ActiveSamples
+from robustkernels.attacks.annealing import accumulate_, drift_
 from robustkernels.attacks.context import AttackContext, Outcome, open_attack
+from robustkernels.attacks.noise import keyed_uniform
 from robustkernels.attacks.public import Shared, public_attack
+from robustkernels.attacks.region import Region
 from robustkernels.reference.attack_loss import FOOLED, ROBUST
 
 # Each falls along a cosine, from the first value to the second.
 _STEP_SIZES = (1.0, 0.003)  # In radii.
+_SPARSE_REACHES = (2.0, 0.2)  # The steps of L1 and L0, as multiples of the perturbation.
 _LEAST_CHANGES = (0.05, 0.0003)  # Of the radius, as a share of it.
 _MOST_CHANGES = (0.3, 0.02)
 _MOST_GROWTH = 1.0  # Before the first success.
@@ -45,6 +49,11 @@ def fmn(
         return context.result()
 
 
+@dataclass(eq=False)
+class _Runs(ActiveSamples):
+    direction: Tensor | None  # The momentum of L1 and L0.
+
+
 def fmn_from(
     context: AttackContext,
     samples: Tensor,
@@ -56,36 +65,61 @@ def fmn_from(
 
     A run's value is minus that distance. One that found none has the verdict ROBUST.
     """
-    margin, region = context.objective("margin"), context.region
-    x_adv = region.clean[samples] if start is None else start.clone()
-    active = ActiveSamples(context, samples, x_adv, target_classes=target_classes)
+    margin, norm = context.objective("margin"), context.region.norm
+    x_adv = context.region.clean[samples] if start is None else start.clone()
+    direction = torch.zeros_like(x_adv) if norm.is_sparse else None
+    active = _Runs(context, samples, x_adv, direction, target_classes=target_classes)
     if not len(samples):
         return active.outcome()
-    widest = region.widest * region.norm.diameter(x_adv.shape[1])
-    radius = active.region.distance(active.x_adv)
+    region = active.region = replace(active.region, rounds_search=False)
+    widest = norm.diameter(x_adv.shape[1], region.widest)
+    radius = region.distance(active.x_adv)
     for step in range(steps):
-        region = active.region = replace(active.region, rounds_search=False)
         lead, gradient, verdict = active.ascent(margin)
-        distance = _keep_nearest(active, verdict)
+        is_clean = keep_nearest(active, verdict) == 0
         gradient = gradient if region.mask is None else gradient.mul_(region.mask)
-        size, least, most = (
-            _cosine(*ends, step / steps) for ends in (_STEP_SIZES, _LEAST_CHANGES, _MOST_CHANGES)
-        )
-        # How far off the linearised boundary is.
-        gap = (lead.abs() / region.norm.dual(gradient)[:, 0]).nan_to_num_(0, 0)
-        change = (gap / radius).nan_to_num_(0)
-        most_growth = torch.where(active.best_verdict == ROBUST, _MOST_GROWTH, most)
-        grown = radius * (1 + change.clamp_min(least).minimum(most_growth))
-        shrunk = radius.minimum(-active.best_value) * (1 - change.clamp(least, most))
-        radius = torch.where(verdict >= FOOLED, shrunk, grown)
-        radius = torch.where(distance == 0, radius.maximum(gap), radius).clamp_max_(widest)
-        length = radius * torch.where(distance == 0, 1, size)
-        replace(region, eps=radius).step_(active.x_adv, gradient, length)
-    _keep_nearest(active, active.score(margin)[1])
+        gap = (lead.abs() / _steepness(region, active.x_adv, gradient)).nan_to_num_(0, 0)
+        radius = _next_radius(active, radius, gap, verdict >= FOOLED, step / steps)
+        radius = radius.clamp_max_(min(widest, torch.finfo(radius.dtype).max / 16))
+        ball = replace(region, eps=radius)
+        if active.direction is None:
+            size = radius * torch.where(is_clean, 1, cosine(*_STEP_SIZES, step / steps))
+            ball.step_(active.x_adv, gradient, size)
+        else:
+            accumulate_(region, active.direction, gradient, 0.8 if norm.counts else 0.3)
+            noise = keyed_uniform(step, samples.new_zeros(1), x_adv.shape[1])[0].to(x_adv)
+            reach = cosine(*_SPARSE_REACHES, step / steps)
+            drift_(ball, active.x_adv, active.direction, reach, noise, is_clean)
+    keep_nearest(active, active.score(margin)[1])
     return active.outcome()
 
 
-def _keep_nearest(active: ActiveSamples, verdict: Tensor) -> Tensor:
+def _steepness(region: Region, points: Tensor, gradient: Tensor) -> Tensor:
+    """The most that the margin gains for each unit of the radius, if the model is linear."""
+    if region.norm.is_sparse:  # There the steepest few features are often at their bounds.
+        room = torch.where(gradient > 0, region.bounds[1] - points, points - region.bounds[0])
+        gradient = gradient * (room if region.norm.counts else room.sign_())
+    return region.norm.dual(gradient)[:, 0]
+
+
+def _next_radius(
+    active: ActiveSamples, radius: Tensor, gap: Tensor, is_fooled: Tensor, progress: float
+) -> Tensor:
+    """Towards the linearised boundary, which is `gap` away, within limits that narrow over time."""
+    least, most = (cosine(*ends, progress) for ends in (_LEAST_CHANGES, _MOST_CHANGES))
+    most_change = radius * torch.where(active.best_verdict == ROBUST, _MOST_GROWTH, most)
+    change = torch.where(radius > 0, gap.maximum(radius * least).minimum(most_change), gap)
+    nearest = -active.best_value
+    if not active.region.norm.counts:
+        return torch.where(is_fooled, radius.minimum(nearest) - change, radius + change)
+    change = change.floor_().clamp_min_(1)
+    radius = torch.where(is_fooled, radius.minimum(nearest) - change, radius + change)
+    # Early on, a run may wander among more features than its best example has.
+    return radius.minimum((nearest - 1) * (2 - progress)).floor_().clamp_min_(1)
+
+
+def keep_nearest(active: ActiveSamples, verdict: Tensor) -> Tensor:
+    """Keeps the adversarial iterates that are the nearest so far. Returns every one's distance."""
     distance, running = active.region.distance(active.x_adv), active.running
     nearness = torch.where(verdict == ROBUST, -torch.inf, -distance)
     active.keep_best(nearness, verdict.clamp_max(FOOLED))
@@ -93,5 +127,5 @@ def _keep_nearest(active: ActiveSamples, verdict: Tensor) -> Tensor:
     return distance
 
 
-def _cosine(first: float, last: float, progress: float) -> float:
+def cosine(first: float, last: float, progress: float) -> float:
     return last + (first - last) * (1 + math.cos(math.pi * progress)) / 2

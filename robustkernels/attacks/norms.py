@@ -1,12 +1,15 @@
 """The norms in which a perturbation is measured. A new norm is one class here."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import ClassVar
+from collections.abc import Callable, Collection
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from robustkernels._utils.checks import check_choice
+from robustkernels.ops.sparse_step import l0_step_, l1_step_
 from robustkernels.ops.step import l2_step_, linf_step_
 
 Draw = Callable[..., Tensor]  # draw(width, normal=False) gives a row for each sample.
@@ -14,13 +17,23 @@ Draw = Callable[..., Tensor]  # draw(width, normal=False) gives a row for each s
 # A grid point may lie this much beyond the radius, as 8/255 is not exactly eight levels.
 _ROUNDING = 1 + 1e-6
 _STRETCH_OCTAVES, _BISECTIONS = (-6.0, 10.0), 14
+# In ranges: an L0 step of half of eps, and one so long that the last point no longer matters.
+_HALF_L0_STEP, _LONGEST_L0_STEP = 30.0, 1e9
 
 
 class Norm(ABC):
     """All of its tensors are rows [B, D], but radii and lengths, which are [B, 1]."""
 
     name: ClassVar[str]
-    step_: ClassVar[Callable[..., Tensor]]  # With the arguments of `rk.linf_step_`.
+    is_sparse: ClassVar[bool] = False  # Whether its best perturbations change few features.
+    counts: ClassVar[bool] = False  # Whether it ignores how far a feature moves.
+
+    def for_samples(self, shape: torch.Size) -> "Norm":
+        return self
+
+    @abstractmethod
+    def step_(self, x_adv: Tensor, x: Tensor, grad: Tensor, **settings: Any) -> Tensor:
+        """As `rk.linf_step_`. From `x`, a step of `eps` does best on a linear model."""
 
     @abstractmethod
     def length(self, rows: Tensor) -> Tensor: ...
@@ -30,8 +43,8 @@ class Norm(ABC):
         """The most that a step of unit length gains."""
 
     @abstractmethod
-    def diameter(self, features: int) -> float:
-        """Of the unit cube."""
+    def diameter(self, features: int, span: Any = 1.0) -> Any:
+        """Of a cube whose side is `span`, a number or a tensor."""
 
     @abstractmethod
     def random(self, draw: Draw, features: int, mask: Tensor | None) -> Tensor:
@@ -70,7 +83,9 @@ class Norm(ABC):
 
 class Linf(Norm):
     name = "linf"
-    step_ = staticmethod(linf_step_)
+
+    def step_(self, x_adv: Tensor, x: Tensor, grad: Tensor, **settings: Any) -> Tensor:
+        return linf_step_(x_adv, x, grad, **settings)
 
     def length(self, rows: Tensor) -> Tensor:
         return rows.abs().amax(1, keepdim=True)
@@ -78,8 +93,8 @@ class Linf(Norm):
     def dual(self, gradient: Tensor) -> Tensor:
         return gradient.abs().sum(1, keepdim=True)
 
-    def diameter(self, features: int) -> float:
-        return 1.0
+    def diameter(self, features: int, span: Any = 1.0) -> Any:
+        return span
 
     def random(self, draw: Draw, features: int, mask: Tensor | None) -> Tensor:
         return draw(features) if mask is None else draw(features).mul_(mask)
@@ -99,7 +114,9 @@ class Linf(Norm):
 
 class L2(Norm):
     name = "l2"
-    step_ = staticmethod(l2_step_)
+
+    def step_(self, x_adv: Tensor, x: Tensor, grad: Tensor, **settings: Any) -> Tensor:
+        return l2_step_(x_adv, x, grad, **settings)
 
     def length(self, rows: Tensor) -> Tensor:
         return rows.norm(dim=1, keepdim=True)
@@ -107,8 +124,8 @@ class L2(Norm):
     def dual(self, gradient: Tensor) -> Tensor:
         return self.length(gradient)
 
-    def diameter(self, features: int) -> float:
-        return features**0.5
+    def diameter(self, features: int, span: Any = 1.0) -> Any:
+        return span * features**0.5
 
     def random(self, draw: Draw, features: int, mask: Tensor | None) -> Tensor:
         volume, directions = (draw(1) + 1) / 2, draw(features, normal=True)
@@ -120,4 +137,122 @@ class L2(Norm):
         )
 
 
-NORMS: dict[str, Norm] = {norm.name: norm for norm in (Linf(), L2())}
+class _Sparse(Norm):
+    is_sparse = True
+
+    def step_(self, x_adv: Tensor, x: Tensor, grad: Tensor, **settings: Any) -> Tensor:
+        eps, size, mask = settings["eps"], settings["step_size"], settings["mask"]
+        if (momentum := settings.get("momentum")) is not None:
+            grad = grad if mask is None else grad * mask
+            unit = grad / grad.abs().mean(1, keepdim=True)
+            grad = momentum.mul_(settings["decay"]).add_(unit.nan_to_num_(0, 0, 0))
+        sizes = size if isinstance(size, Tensor) else torch.full_like(eps, size)
+        self._step_(x_adv, x, grad, sizes, eps, bounds=settings["bounds"], mask=mask)
+        return x_adv
+
+    @abstractmethod
+    def _step_(
+        self, x_adv: Tensor, x: Tensor, grad: Tensor, size: Tensor, eps: Tensor, **limits: Any
+    ) -> None: ...
+
+
+class L1(_Sparse):
+    name = "l1"
+
+    def _step_(
+        self, x_adv: Tensor, x: Tensor, grad: Tensor, size: Tensor, eps: Tensor, **limits: Any
+    ) -> None:
+        size = size.minimum(eps)  # A longer step would spread over features that are less steep.
+        l1_step_(x_adv, x, grad, size, eps, size, **limits)
+
+    def length(self, rows: Tensor) -> Tensor:
+        return rows.abs().sum(1, keepdim=True)
+
+    def dual(self, gradient: Tensor) -> Tensor:
+        return gradient.abs().amax(1, keepdim=True)
+
+    def diameter(self, features: int, span: Any = 1.0) -> Any:
+        return span * features
+
+    def random(self, draw: Draw, features: int, mask: Tensor | None) -> Tensor:
+        # Laplace noise over its length. One more feature, which is then left out, fills the inside.
+        uniform = draw(features + 1)
+        noise = uniform.abs().clamp_min_(1e-12).log_().mul_(uniform.sign())
+        if mask is not None:
+            noise[:, 1:] *= mask
+        return noise[:, 1:] / self.length(noise).clamp_min(1e-12)
+
+
+class L0(_Sparse):
+    """The number of features that change. A row is `channels` runs of them, which count as one."""
+
+    name = "l0"
+    counts = True
+
+    def __init__(self, channels: int = 1) -> None:
+        self.channels = channels
+
+    def _step_(
+        self, x_adv: Tensor, x: Tensor, grad: Tensor, size: Tensor, eps: Tensor, **limits: Any
+    ) -> None:
+        # A count is no length, so a step's share of eps says how far the gradient outweighs x_adv.
+        odds = (size / (eps - size).clamp_min_(0)).nan_to_num_(0)
+        length = odds.mul_(_HALF_L0_STEP).clamp_max_(_LONGEST_L0_STEP)
+        l0_step_(x_adv, x, grad, length, eps, channels=self.channels, **limits)
+
+    def pixel_sizes(self, rows: Tensor) -> Tensor:
+        """The largest change of each pixel."""
+        sizes = rows.abs()
+        return sizes if self.channels == 1 else sizes.unflatten(1, (self.channels, -1)).amax(1)
+
+    def dual(self, gradient: Tensor) -> Tensor:
+        """For a gradient that has been multiplied by each feature's room."""
+        return gradient.abs().unflatten(1, (self.channels, -1)).sum(1).amax(1, keepdim=True)
+
+    def length(self, rows: Tensor) -> Tensor:
+        return self.pixel_sizes(rows).sign_().sum(1, keepdim=True)
+
+    def diameter(self, features: int, span: Any = 1.0) -> Any:
+        count = features // self.channels
+        return torch.full_like(span, count) if isinstance(span, Tensor) else count
+
+    def random(self, draw: Draw, features: int, mask: Tensor | None) -> Tensor:
+        """Only a direction, as this ball cannot be scaled."""
+        return draw(features)
+
+    def project(self, shifts: Tensor, radii: Tensor, scale: Tensor | float) -> Tensor:
+        return shifts * self._are_largest(self.pixel_sizes(shifts / scale), radii)
+
+    def to_levels(
+        self, origin: Tensor, shifts: Tensor, level: Tensor, radii: Tensor, top: int
+    ) -> Tensor:
+        levels, nearest = ((origin + each).round_().clamp_(0, top) for each in (shifts, 0))
+        if not (self.length(levels - origin) > radii).any():
+            return levels
+        # A pixel that is off the grid must change, so it comes first.
+        sizes = self.pixel_sizes(levels - origin)
+        sizes.masked_fill_(self.pixel_sizes(nearest - origin) > 0, math.inf)
+        return torch.where(self._are_largest(sizes, radii), levels, nearest)
+
+    def _are_largest(self, sizes: Tensor, counts: Tensor) -> Tensor:
+        order = sizes.argsort(dim=1, descending=True, stable=True)
+        is_early = torch.arange(1, sizes.shape[1] + 1, device=sizes.device) <= counts
+        return torch.empty_like(is_early).scatter_(1, order, is_early).repeat(1, self.channels)
+
+
+class L0Pixels(L0):
+    name = "l0-pixels"
+
+    def for_samples(self, shape: torch.Size) -> Norm:
+        return L0Pixels(shape[0] if len(shape) > 1 else 1)
+
+
+NORMS: dict[str, Norm] = {norm.name: norm for norm in (Linf(), L2(), L1(), L0(), L0Pixels())}
+DENSE_NORMS = tuple(name for name, norm in NORMS.items() if not norm.is_sparse)
+
+
+def norm_name(owner: str, spelling: object, choices: Collection[str] = NORMS) -> str:
+    """The name that reports hold, from any case of it, such as "Linf" or "L2"."""
+    name = spelling.lower() if isinstance(spelling, str) else spelling
+    check_choice(owner, "norm", name if name in tuple(choices) else spelling, choices)
+    return str(name)

@@ -32,7 +32,7 @@ _ARGUMENTS = {
     "x": "the batch, as a tensor or an array.",
     "y": "class indices. None takes the model's predictions.",
     "eps": "the radius, for all samples or for each.",
-    "norm": '"linf" or "l2".',
+    "norm": '"linf", "l2", "l1", "l0" or "l0-pixels", in either case.',
     "steps": "the most steps in a run.",
     "step_size": "for all samples or for each; by default max(eps / 4, 2.5 eps / steps).",
     "stop_on_success": "ends a sample at its first adversarial iterate.",

@@ -58,6 +58,12 @@ class Region:
         return float(span.max()) if isinstance(span, Tensor) else span
 
     @property
+    def spans(self) -> Tensor:
+        """Each feature's range, as one row or one number."""
+        span = self.bounds[1] - self.bounds[0]
+        return span if isinstance(span, Tensor) else self.clean.new_full((), span)
+
+    @property
     def image_shape(self) -> tuple[int, int, int]:
         """A sample as channels, height and width. One that is no image is one pixel high."""
         sizes = self.sample_shape
@@ -86,13 +92,12 @@ class Region:
         scale = 1 if self.scale is None else self.scale
         allowed = clip(rows, self.input_bounds)
         allowed = allowed if self.mask is None else torch.where(self.mask, allowed, self.inputs)
-        rounding = torch.finfo(self.dtype).eps * self.inputs.abs()
-        lengths = (
-            self.norm.length(each / scale)[:, 0]
-            for each in (rows - self.inputs, rows - allowed, rounding)
+        rounding = 2 * torch.finfo(self.dtype).eps * self.inputs.abs()
+        distance, excess = (
+            self.norm.length((rows - other).abs_().sub_(rounding).clamp_min_(0) / scale)[:, 0]
+            for other in (self.inputs, allowed)
         )
-        distance, excess, slack = lengths
-        return ~(distance.sub_(self.eps).clamp_min_(0) + excess <= 1e-4 * self.eps + 2 * slack)
+        return ~(distance.sub_(self.eps).clamp_min_(0) + excess <= 1e-4 * self.eps)
 
     def step_(
         self,
@@ -112,12 +117,14 @@ class Region:
             decay: of the momentum.
         """
         limits = dict(eps=self.eps, bounds=self.bounds, mask=self.mask)
-        return type(self.norm).step_(
+        return self.norm.step_(
             points, self.clean, gradient, step_size=size, momentum=momentum, decay=decay, **limits
         )
 
     def random_points(self, draw: Draw, share: float = 1.0) -> Tensor:
         noise = self.norm.random(draw, self.clean.shape[1], self.mask)
+        if self.norm.counts:
+            return self.clean.lerp(self.displaced(noise), share)
         return self.clip(noise.mul_(self.eps[:, None] * share).add_(self.clean))
 
     def displaced(self, directions: Tensor) -> Tensor:
@@ -126,6 +133,8 @@ class Region:
         Args:
             directions: [B, D].
         """
+        if self.norm.is_sparse:
+            return self.step_(self.clean.clone(), directions, self.eps)
         if self.mask is not None:
             directions = directions * self.mask
         stretch = self.eps[:, None] / self.norm.length(directions).clamp_min(1e-12)

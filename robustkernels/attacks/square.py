@@ -18,6 +18,7 @@ from robustkernels.attacks.active import ActiveSamples
 from robustkernels.attacks.context import AttackContext, Outcome, open_attack
 from robustkernels.attacks.losses import AttackLoss
 from robustkernels.attacks.public import Shared, public_attack
+from robustkernels.attacks.swapping import swapped_from
 from robustkernels.attacks.threat import Numbers
 from robustkernels.engine.passes import Objective
 from robustkernels.ops.square_step import square_step_
@@ -25,6 +26,7 @@ from robustkernels.ops.square_step import square_step_
 # A window covers this share of the image at first, and half as much after each of these queries.
 _FIRST_SHARE = 0.8
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
+_FIRST_SWAPPED_SHARE = 0.4  # In L1 and L0, this over the number of halvings so far, plus one.
 _L2_TILES = 5  # Along the shorter side of the first perturbation.
 _PROPOSED_FEATURES = 1 << 18  # About how many to draw up at once, for several queries.
 
@@ -45,7 +47,8 @@ def square(
     """The Square attack (Andriushchenko et al., 2020). It takes no gradient of the model.
 
     Inputs [B, D] and [B, C, D] count as images one pixel high. A sample that is not fooled comes
-    back at its highest loss.
+    back at its highest loss. In L1 and L0 a query swaps a few changed features for random others,
+    as in Sparse-RS (Croce et al., 2022).
 
     Args:
         queries: the most candidates to try for each sample.
@@ -74,8 +77,10 @@ def run_square(context: AttackContext, queries: int = 5000, loss: AttackLoss = "
 
 
 def patterned_start(context: AttackContext, samples: Tensor, purpose: object) -> Tensor:
-    """Vertical stripes for Linf, and a grid of bumps for L2."""
+    """Vertical stripes for Linf, a grid of bumps for L2, and random features for L1 and L0."""
     region = context.region[samples]
+    if region.norm.is_sparse:
+        return region.displaced(context.noise.draw(samples, purpose, region.clean.shape[1]))
     channels, height, width = region.image_shape
     if region.norm.name == "linf":
         signs = context.noise.draw(samples, purpose, channels * width).sign_()
@@ -113,6 +118,10 @@ def square_from(
     Linf sets a window of each channel to one end of its range. L2 moves the budget of a second
     window, the donor, and whatever clipping has freed, into a bump in the first.
     """
+    if context.region.norm.is_sparse:
+        shares = (_FIRST_SWAPPED_SHARE / (1 + bisect.bisect_left(_HALVINGS, n)) for n in queries)
+        swaps = zip(queries, shares, strict=True)
+        return swapped_from(context, samples, start, objective, swaps, purpose)
     active = _Runs(context, samples, start.clone(), torch.zeros_like(samples, dtype=torch.bool))
     active.keep_best(*active.score(objective))
     channels = context.region.image_shape[0]

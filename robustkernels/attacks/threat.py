@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from robustkernels._utils.checks import check_choice, check_counts
+from robustkernels._utils.checks import check_counts
 from robustkernels.attacks.grid import Grid
-from robustkernels.attacks.norms import NORMS
+from robustkernels.attacks.norms import NORMS, norm_name
 from robustkernels.attacks.region import Region, Side, clip, round_towards
 
 Numbers = float | Sequence[float] | Tensor
@@ -29,7 +29,7 @@ class ThreatModel:
     """What an attacker may do to an input, apart from how much.
 
     Args:
-        norm: "linf" or "l2".
+        norm: "linf", "l2", "l1", "l0" or "l0-pixels", in either case.
         bounds: None, or the lower and the upper side. A side is None, a number, one value for each
             channel, or a tensor that broadcasts to one sample.
         mask: broadcasts to the batch. Features where it is 0 do not change.
@@ -52,7 +52,7 @@ class ThreatModel:
             owner: the name that errors begin with.
             checked: False skips the checks of values, each of which makes the host wait for a GPU.
         """
-        check_choice(owner, "norm", self.norm, NORMS)
+        norm = NORMS[norm_name(owner, self.norm)].for_samples(x.shape[1:])
         batch = _Batch(owner, x)
         input_bounds = bounds = batch.read_bounds(self.bounds, checked)
         inputs = clean = batch.within(bounds) if checked else batch.rows
@@ -70,7 +70,7 @@ class ThreatModel:
             else clean.new_full((len(x),), math.inf),
             mask=mask,
             bounds=bounds,
-            norm=NORMS[self.norm],
+            norm=norm,
             inputs=inputs,
             input_bounds=input_bounds,
             scale=scale,
@@ -80,6 +80,8 @@ class ThreatModel:
             is_ball=is_ball,
             rounds_search=is_ball,
         )
+        if norm.counts and checked and x.numel():
+            _check_counting(owner, region)
         if is_ball and checked and x.numel():
             check_radius(owner, region)
         return region
@@ -97,6 +99,18 @@ def check_bytes(owner: str, x: object, bounds: Bounds) -> None:
         raise ValueError(
             f"{owner}: an array of bytes is divided by 255, but the bounds end at {bounds[-1]}. "
             "For a model that takes 0 to 255, pass x.astype('float32')"
+        )
+
+
+def _check_counting(owner: str, region: Region) -> None:
+    if region.widest == math.inf:
+        raise ValueError(
+            f"{owner}: L0 does not limit how far a feature moves, so the bounds must be finite"
+        )
+    if 0 < (largest := float(region.eps.max())) < 1:
+        raise ValueError(
+            f"{owner}: in L0, eps is how many features or pixels may change, so eps={largest:g} "
+            "allows none"
         )
 
 

@@ -8,6 +8,7 @@ import torch
 
 from robustkernels._utils.tables import format_table
 from robustkernels.attacks import ATTACKS
+from robustkernels.attacks.norms import NORMS
 from robustkernels.attacks.public import Shared
 from robustkernels.cli import inputs
 from robustkernels.cli.outputs import check_outputs, output_path
@@ -25,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--attack", choices=list(ATTACKS), default="apgd", help="default: apgd")
     add("--eps", type=inputs.number, help="the radius, such as 8/255, for attacks that have one")
-    add("--norm", choices=["linf", "l2"], help="default: the attack's own")
+    add("--norm", type=str.lower, choices=list(NORMS), help="default: the attack's own")
     add("--steps", type=inputs.count, help="default: the attack's own")
     add("--target", type=int, metavar="CLASS", help="aim every image at this class")
     add("--set", action="append", default=[], metavar="NAME=VALUE", help="another of its keywords")

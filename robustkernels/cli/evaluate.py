@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from robustkernels.attacks import EngineOptions
+from robustkernels.attacks.norms import NORMS
 from robustkernels.cli import inputs
 from robustkernels.cli.outputs import check_outputs, output_path
 from robustkernels.data.npz import EXAMPLES_KIND, write_npz
@@ -35,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         required=True,
         help="such as 8/255; several give a curve, and minimal the whole curve",
     )
-    add("--norm", choices=["linf", "l2"], default="linf", help="default: linf")
+    add("--norm", type=str.lower, choices=list(NORMS), default="linf", help="default: linf")
     add(
         "--attacks",
         nargs="+",

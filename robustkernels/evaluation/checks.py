@@ -38,7 +38,7 @@ def widest_radii(region: Region) -> Tensor:
     reach = _UNBOUNDED_RADIUS * (region.clean.abs().amax(1) + region.eps.clamp(1e-3, 1e3))
     if region.widest < math.inf:
         reach = torch.full_like(reach, region.widest)
-    return reach * region.norm.diameter(region.clean.shape[1])
+    return region.norm.diameter(region.clean.shape[1], reach)
 
 
 def _common(correct: int) -> float:

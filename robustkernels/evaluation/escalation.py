@@ -25,15 +25,19 @@ def escalated_stages(
     context: AttackContext, has_gradients: bool, schedule: Callable[[], list[PlannedStage]]
 ) -> Iterator[PlannedStage]:
     """Two cures for the gradient, the standard protocol, and more of it while that still pays."""
+    is_sparse = context.region.norm.is_sparse
     if has_gradients and context.engine.surrogate is None:
         if _rounds_its_values(context.engine):
             yield PlannedStage(
                 "straight-through", "gradient", partial(_past_rounding, context, schedule)
             )
-        yield PlannedStage("blurred", "gradient", partial(_on_blurred_gradients, context))
+        if not is_sparse:  # There the schedule itself has blurred them.
+            yield PlannedStage("blurred", "gradient", partial(_on_blurred_gradients, context))
     standard = [
         stage for stage in standard_stages(context) if has_gradients or stage.kind == "black-box"
     ]
+    if is_sparse:  # FAB has no such norm.
+        standard = [stage for stage in standard if stage.name != "fab-t"]
     yield from (stage._replace(name=f"full {stage.name}") for stage in standard)
     yield PlannedStage("repeats", "other", partial(_repeat, context, standard))
 

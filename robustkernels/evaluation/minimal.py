@@ -51,6 +51,8 @@ class MinimalSearch:
             self._withstood = torch.where(is_fooled | ~self._is_open, self._withstood, self._radii)
             self._withstood.masked_fill_(self._withstood >= found, 0)  # That failure was bad luck.
             self._cut = torch.where(is_fooled, (3 * self._cut).clamp_max(_MOST_CUT), self._cut)
+        if self.context.region.norm.counts:  # What withstands 3 changes withstands 3.9.
+            self._withstood = self._withstood.floor() + (1 - 1e-9)
         nearest = found * (1 - _PRECISION)
         self._is_open &= self._withstood < nearest.minimum(self._widest) * (1 - 1e-9)
         halfway = (self._withstood + found) / 2

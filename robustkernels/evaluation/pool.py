@@ -18,6 +18,7 @@ from robustkernels.evaluation.outside import run_outside
 from robustkernels.evaluation.random_models import RandomContext
 from robustkernels.evaluation.schedule import Schedule
 from robustkernels.evaluation.settings import Settings
+from robustkernels.evaluation.sparse_schedule import SparseSchedule
 from robustkernels.evaluation.stages import Attack, PlannedStage
 
 _BOOKKEEPING = ("clean", "checks", "reused", "fresh draws", "tighten")
@@ -130,6 +131,8 @@ class PoolRun:
             return
 
         def schedule() -> list[PlannedStage]:
+            if context.region.norm.is_sparse:
+                return SparseSchedule(context, probes.has_gradients).stages()
             return Schedule(context, self.exits, probes.has_gradients).stages()
 
         yield from schedule()

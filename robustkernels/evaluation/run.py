@@ -19,6 +19,7 @@ from robustkernels._utils.seeds import seed_for, seeded
 from robustkernels._utils.torch_private import untraced
 from robustkernels.attacks import AttackContext, EngineOptions, ThreatModel, open_attack
 from robustkernels.attacks.noise import Noise
+from robustkernels.attacks.norms import norm_name
 from robustkernels.attacks.threat import Bounds, Numbers, check_bytes
 from robustkernels.data import Data, DataSource
 from robustkernels.engine.backends import repeatable
@@ -72,7 +73,7 @@ def evaluate(
         data: whatever ``rk.data.DataSource`` takes, such as ``(images, labels)`` or a loader.
         eps: the radius, or a list of radii for an accuracy curve. "minimal" finds each sample's
             smallest perturbation, and so the whole curve.
-        norm: "linf" or "l2".
+        norm: "linf", "l2", "l1", "l0" or "l0-pixels", in either case.
         bounds: None, or two sides: each None, a number, or one per channel or per feature.
         mask: broadcasts to one sample, or has a row for each. Features where it is 0 do not change.
         scale: broadcasts to one sample. Perturbations are measured after division by it.
@@ -101,7 +102,9 @@ def evaluate(
         eps=eps,
         target=target,
         has_surrogate=surrogate is not None,
-        threat=ThreatModel(norm=norm, bounds=bounds, mask=mask, scale=scale, levels=levels),
+        threat=ThreatModel(
+            norm=norm_name("evaluate", norm), bounds=bounds, mask=mask, scale=scale, levels=levels
+        ),
         seed=seed,
         batch_size=batch_size,
         keep_examples=keep_examples,

@@ -12,12 +12,16 @@ from torch import Tensor
 from robustkernels._utils.checks import check_choice, check_counts
 from robustkernels._utils.identity import identity_of
 from robustkernels.attacks import EngineOptions, ThreatModel
+from robustkernels.attacks.norms import DENSE_NORMS
 from robustkernels.attacks.threat import PER_FEATURE, Numbers
 from robustkernels.data import as_labels
 from robustkernels.evaluation.stages import DEFAULT, Attack, name_of
 
 # The schedule's number goes up whenever a change to it can move a figure.
 PROTOCOLS = {"schedule": "robustkernels schedule 2", "autoattack": "AutoAttack (standard)"}
+_ONLY_IN = dict.fromkeys(["autoattack", "fab", "deepfool"], DENSE_NORMS) | {
+    "sigma_zero": ("l0", "l0-pixels")
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,8 +49,18 @@ class Settings:
             )
         if self.protocol != "schedule" and self.target is not None:
             raise ValueError("evaluate: the standard protocol is untargeted; leave protocol out")
+        self._check_norm()
         if not self.is_minimal:
             self._check_radii()
+
+    def _check_norm(self) -> None:
+        norm, names = self.threat.norm, [self.protocol, *self.attacks]
+        for name in (name for name in names if isinstance(name, str)):
+            if norm not in _ONLY_IN.get(name, (norm,)):
+                raise ValueError(
+                    f"evaluate: {name} runs only in {' and '.join(_ONLY_IN[name])}, not in {norm}. "
+                    "The default schedule runs in every norm"
+                )
 
     def _check_radii(self) -> None:
         try:

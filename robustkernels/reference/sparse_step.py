@@ -19,7 +19,7 @@ def _read(
 
 
 def _shrinkage(sizes: Tensor, rooms: Tensor, radius: Tensor) -> Tensor:
-    """The least amount >= 0 for which `clamp(sizes - amount, 0, rooms)` sums to at most `radius`."""
+    """The least amount >= 0 that brings `clamp(sizes - amount, 0, rooms).sum()` within `radius`."""
     # As the amount falls, a feature starts to grow at its size, and stops when it has no more room.
     kinks = torch.cat([sizes, (sizes - rooms).clamp_min(0), torch.zeros_like(radius)], 1)
     changes = torch.cat([torch.ones_like(sizes), -torch.ones_like(sizes), radius.sign()], 1)

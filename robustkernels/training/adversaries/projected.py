@@ -7,6 +7,7 @@ from torch import Tensor
 
 from robustkernels._utils.checks import check_counts, check_sizes
 from robustkernels.attacks import AttackContext, EngineOptions
+from robustkernels.attacks.norms import NORMS, norm_name
 from robustkernels.attacks.pgd import run_pgd
 from robustkernels.training.adversaries.adversary import Adversary
 
@@ -21,7 +22,7 @@ class PGD(Adversary):
         steps: of the attack.
         step_size: eps / 4 unless given, or with fewer than 5 steps 1.25 eps shared among them.
             A smaller radius than the largest takes a step smaller in proportion.
-        norm: "linf" or "l2".
+        norm: "linf", "l2", "l1", "l0" or "l0-pixels", in either case.
         loss: "ce", "margin" or "dlr"; or "kl", which starts beside the clean image.
     """
 
@@ -35,6 +36,7 @@ class PGD(Adversary):
         super().__post_init__()
         check_counts(type(self).__name__, 1, steps=self.steps)
         check_sizes(type(self).__name__, step_size=self.step_size)
+        object.__setattr__(self, "norm", norm_name(type(self).__name__, self.norm))
 
     def perturb(self, context: AttackContext) -> Tensor:
         size, is_random = context.region.eps * self._step_share, self.loss != "kl"
@@ -44,7 +46,9 @@ class PGD(Adversary):
 
     def scaled(self: Self, share: float) -> Self:
         step_size = self.step_size and share * self.step_size
-        return replace(super().scaled(share), step_size=step_size)
+        scaled = replace(super().scaled(share), step_size=step_size)
+        allows_none = NORMS[self.norm].counts and scaled.largest_eps < 1
+        return replace(scaled, eps=0.0) if allows_none else scaled
 
     @property
     def _step_share(self) -> float:
