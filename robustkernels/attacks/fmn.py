@@ -22,6 +22,7 @@ _STEP_SIZES = (1.0, 0.003)  # In radii.
 _SPARSE_REACHES = (2.0, 0.2)  # The steps of L1 and L0, as multiples of the perturbation.
 _LEAST_CHANGES = (0.05, 0.0003)  # Of the radius, as a share of it.
 _MOST_CHANGES = (0.3, 0.02)
+_JUMP_INTERVAL = 8  # So often, an L0 step lets go of the features that it has changed.
 _MOST_GROWTH = 1.0  # Before the first success.
 
 
@@ -89,7 +90,8 @@ def fmn_from(
             accumulate_(region, active.direction, gradient, 0.8 if norm.counts else 0.3)
             noise = keyed_uniform(step, samples.new_zeros(1), x_adv.shape[1])[0].to(x_adv)
             reach = cosine(*_SPARSE_REACHES, step / steps)
-            drift_(ball, active.x_adv, active.direction, reach, noise, is_clean)
+            jumps = is_clean | (norm.counts and (steps - step) % _JUMP_INTERVAL == 1)
+            drift_(ball, active.x_adv, active.direction, reach, noise, jumps)
     keep_nearest(active, active.score(margin)[1])
     return active.outcome()
 

@@ -52,6 +52,8 @@ MINIMAL = {
     "carlini_wagner": partial(attacks.carlini_wagner, steps=40, search_steps=3, lr=0.1),
     "ead": partial(attacks.ead, steps=40, search_steps=3),
     "jsma": _jsma,
+    "fmn": partial(attacks.fmn, steps=20),
+    "sigma_zero": partial(attacks.sigma_zero, steps=30),
 }
 ALL = BUDGETED | MINIMAL
 each_attack = pytest.mark.parametrize("name", ALL)

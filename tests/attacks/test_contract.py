@@ -64,7 +64,10 @@ def test_mask_and_channel_bounds(device, name):
     assert not ((x_adv != x) & ~mask).any()
 
 
-@each_attack
+each_unbounded = pytest.mark.parametrize("name", [name for name in ALL if name != "sigma_zero"])
+
+
+@each_unbounded
 @pytest.mark.parametrize("shape", [(12,), (2, 6), (1, 2, 3, 2)])
 def test_any_rank_without_bounds(name, shape):
     model = RowwiseNet()
@@ -73,7 +76,7 @@ def test_any_rank_without_bounds(name, shape):
     assert_valid(name, model, ALL[name](model, x, y, bounds=None), x, y, -math.inf, math.inf)
 
 
-@each_attack
+@each_unbounded
 def test_one_sided_bounds(name):
     model = RowwiseNet()
     x = torch.randn(8, 12).relu()
