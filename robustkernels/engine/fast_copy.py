@@ -5,6 +5,7 @@ It is recorded, rewritten and checked afresh for each attack, so it cannot be st
 
 import math
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from robustkernels._utils.modules import Model
 from robustkernels._utils.torch_private import global_hooks, has_hooks, transforms_active
 from robustkernels.engine import backends, tracing
 from robustkernels.engine.classifier import random_states
-from robustkernels.engine.discovery import tallies_behind
+from robustkernels.engine.discovery import modules_behind, tallies_behind
 from robustkernels.engine.folding import Layer, fold_norms
 from robustkernels.engine.fusion import fuse_layers
 from robustkernels.engine.graph import Graph, Node, Program
@@ -28,6 +29,8 @@ from robustkernels.engine.recording import Refusal
 _SLICE_BYTES = 1 << 20
 # Each slice reads all the weights again, so its activations must be this many times their size.
 _OUTWEIGH = 2
+# Recording sets flags of the whole process, which two threads would restore in the wrong order.
+_ONE_AT_A_TIME = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -50,14 +53,15 @@ def make_fast_copy(
         precision: the type of the autocast that the passes will run under.
         sample_passes: about how many samples will pass through the model in all.
     """
-    modules = list(model.modules()) if isinstance(model, nn.Module) else []
+    roots = [model] if isinstance(model, nn.Module) else modules_behind(model)
+    modules = [module for root in roots for module in root.modules()]
     if not _repays(modules, x, sample_passes):
         return "there is too little work to repay it"
     is_hooked = any(not getattr(hook, "is_harmless", False) for hook in global_hooks())
     if is_hooked or any(map(has_hooks, modules)):
         return "the model has hooks, which must see every pass"
     try:
-        with _probing(x.device, precision):
+        with _ONE_AT_A_TIME, _probing(x.device, precision):
             return _checked_copy(model, x)
     except Refusal as refusal:
         return str(refusal)

@@ -151,6 +151,7 @@ def test_hooks_and_little_work_rule_it_out():
         hook.is_harmless = True
         checked_copy(model, X)
     model.conv.register_forward_hook(hook)
+    assert "hooks" in make_fast_copy(lambda x: model(x), X, None, 10**6)
     assert "hooks" in make_fast_copy(model, X, None, 10**6)
 
 
@@ -158,6 +159,16 @@ def test_a_function_that_writes_to_its_input():
     model, x = randomised(Wired(in_place)), X.clone()
     checked_copy(lambda x: model(x.sub_(0.5)), x)
     assert torch.equal(x, X)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_scripted_and_compiled_parts_are_recorded_and_stay_compiled():
+    model, graphs = randomised(Wired(in_place)), []
+    checked_copy(torch.jit.trace(model, X), X)
+    model.conv = torch.compile(model.conv, backend=lambda graph, _: graphs.append(graph) or graph)
+    assert not isinstance(make_fast_copy(model, X, None, 10**6), str) and not graphs
+    model(X)
+    assert graphs
 
 
 def test_other_layers():
