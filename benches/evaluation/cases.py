@@ -38,9 +38,9 @@ CASES = {
 }
 
 
-def parser(description):
+def parser(description, cases=CASES):
     result = argparse.ArgumentParser(description=description)
-    result.add_argument("cases", nargs="*", default=list(CASES))
+    result.add_argument("cases", nargs="*", default=list(cases))
     result.add_argument("--zoo", type=Path, required=True, help="the folder of zoo.py")
     result.add_argument("--data", type=Path, required=True, help="the folder of the data sets")
     result.add_argument("--trained", type=Path, required=True, help="keeps the models trained here")
@@ -55,12 +55,12 @@ def load(case, folders):
     if case.model in _RECIPES:
         model = _trained(case.model, data.train, folders.trained)
     else:
-        model = _zoo(folders.zoo).load(case.model)
+        model = outside_module(folders.zoo, "zoo").load(case.model)
     return model, *data.test[: case.images]
 
 
-def _zoo(folder):
-    spec = importlib.util.spec_from_file_location("zoo", folder / "zoo.py")
+def outside_module(folder, name):
+    spec = importlib.util.spec_from_file_location(name, folder / f"{name}.py")
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
