@@ -65,10 +65,16 @@ def _foolbox(model, x, attack, s):
     return chosen and (lambda x, y: chosen.run(wrapped, x, y, **budget))
 
 
-def _adv_lib(model, x, attack, s):
+def adv_lib_attacks():
     if "visdom" not in sys.modules and not importlib.util.find_spec("visdom"):
         sys.modules["visdom"] = SimpleNamespace(Visdom=object)  # Imported only for plots.
-    from adv_lib import attacks as al
+    from adv_lib import attacks
+
+    return attacks
+
+
+def _adv_lib(model, x, attack, s):
+    al = adv_lib_attacks()
 
     def pgd(x, y):
         start = attack == "pgd"

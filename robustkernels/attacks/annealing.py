@@ -17,7 +17,7 @@ from robustkernels.attacks.region import Region
 from robustkernels.engine.passes import Engine, Objective
 
 _LAST_REACH = 0.3
-_L0_INERTIA = 3.0  # The reach at which an L0 step is half of eps.
+_L0_INERTIA = 0.3  # The reach at which an L0 step is half of eps.
 _L0_JITTER = 0.5  # Each slope is scaled by up to e to this power, which frees a run from cycles.
 # The shares of a run after which the ball has its true size, and the noise is gone.
 _WIDE_UNTIL, _BLURRED_UNTIL = 0.6, 0.7

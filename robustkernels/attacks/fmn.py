@@ -23,6 +23,8 @@ _SPARSE_REACHES = (2.0, 0.2)  # The steps of L1 and L0, as multiples of the pert
 _LEAST_CHANGES = (0.05, 0.0003)  # Of the radius, as a share of it.
 _MOST_CHANGES = (0.3, 0.02)
 _JUMP_INTERVAL = 8  # So often, an L0 step lets go of the features that it has changed.
+_AIMED_SHARE = 0.25  # Of the steps, which head for one class. The rest take any.
+_LEAST_RADIUS = 1e-6  # As a share of the sample's largest value. It gets a run off an exact tie.
 _MOST_GROWTH = 1.0  # Before the first success.
 
 
@@ -34,6 +36,7 @@ def fmn(
     *,
     norm: str = "l2",
     steps: int = 100,
+    candidates: int = 9,
     targeted: bool = False,
     **shared: Unpack[Shared],
 ) -> Tensor:
@@ -41,13 +44,33 @@ def fmn(
 
     The ball shrinks while the iterate is adversarial, and grows otherwise. Steps are in proportion
     to its radius, so the units of ``x`` do not matter. A sample that is not fooled stays clean.
+
+    Args:
+        candidates: of so many likeliest other classes, it sets out for the one that seems nearest.
     """
     check_counts("fmn", 0, steps=steps)
+    check_counts("fmn", 1, candidates=candidates)
     with open_attack(
         "fmn", model, x, y, norm=norm, targeted=targeted, passes=steps, **shared
     ) as context:
-        context.verify(fmn_from(context, context.remaining(), steps), stretch=True)
+        samples, start = context.remaining(), None
+        if len(samples) and not targeted and min(candidates, context.clean_logits.shape[1] - 1) > 1:
+            classes, aimed = _nearest_class(context, samples, candidates), int(_AIMED_SHARE * steps)
+            start, steps = fmn_from(context, samples, aimed, classes).points, steps - aimed
+        context.verify(fmn_from(context, samples, steps, start=start), stretch=True)
         return context.result()
+
+
+def _nearest_class(context: AttackContext, samples: Tensor, count: int) -> Tensor:
+    """By the distance of each one's linearised boundary."""
+    ranking, gaps = context.likeliest_classes(count)[samples], []
+    for classes in ranking.T:
+        clean = context.region.clean[samples]
+        active = ActiveSamples(context, samples, clean, target_classes=classes)
+        lead, gradient, _ = active.ascent(context.objective("margin"))
+        steepness = _steepness(active.region, active.x_adv, gradient, inward=True)
+        gaps.append((-lead / steepness)[: len(samples)].nan_to_num_(math.inf, math.inf))
+    return ranking.gather(1, torch.stack(gaps, 1).argmin(1, keepdim=True))[:, 0]
 
 
 @dataclass(eq=False)
@@ -75,13 +98,15 @@ def fmn_from(
     region = active.region = replace(active.region, rounds_search=False)
     widest = norm.diameter(x_adv.shape[1], region.widest)
     radius = region.distance(active.x_adv)
+    least = _LEAST_RADIUS * region.clean.abs().amax(1).clamp_min_(_LEAST_RADIUS)
     for step in range(steps):
         lead, gradient, verdict = active.ascent(margin)
         is_clean = keep_nearest(active, verdict) == 0
-        gradient = gradient if region.mask is None else gradient.mul_(region.mask)
-        gap = (lead.abs() / _steepness(region, active.x_adv, gradient)).nan_to_num_(0, 0)
+        # In L1 and L0, the steepest few features are often at their bounds.
+        steepness = _steepness(region, active.x_adv, gradient, inward=norm.is_sparse)
+        gap = (lead.abs() / steepness).nan_to_num_(0, 0)
         radius = _next_radius(active, radius, gap, verdict >= FOOLED, step / steps)
-        radius = radius.clamp_max_(min(widest, torch.finfo(radius.dtype).max / 16))
+        radius = radius.maximum(least).clamp_max_(min(widest, torch.finfo(radius.dtype).max / 16))
         ball = replace(region, eps=radius)
         if active.direction is None:
             size = radius * torch.where(is_clean, 1, cosine(*_STEP_SIZES, step / steps))
@@ -90,17 +115,21 @@ def fmn_from(
             accumulate_(region, active.direction, gradient, 0.8 if norm.counts else 0.3)
             noise = keyed_uniform(step, samples.new_zeros(1), x_adv.shape[1])[0].to(x_adv)
             reach = cosine(*_SPARSE_REACHES, step / steps)
-            jumps = is_clean | (norm.counts and (steps - step) % _JUMP_INTERVAL == 1)
+            jumps = is_clean if step == 0 else None
+            if norm.counts and (steps - step) % _JUMP_INTERVAL == 1:
+                jumps = torch.ones_like(is_clean)
             drift_(ball, active.x_adv, active.direction, reach, noise, jumps)
     keep_nearest(active, active.score(margin)[1])
     return active.outcome()
 
 
-def _steepness(region: Region, points: Tensor, gradient: Tensor) -> Tensor:
+def _steepness(region: Region, points: Tensor, gradient: Tensor, inward: bool) -> Tensor:
     """The most that the margin gains for each unit of the radius, if the model is linear."""
-    if region.norm.is_sparse:  # There the steepest few features are often at their bounds.
-        room = torch.where(gradient > 0, region.bounds[1] - points, points - region.bounds[0])
-        gradient = gradient * (room if region.norm.counts else room.sign_())
+    gradient = gradient if region.mask is None else gradient * region.mask
+    if inward:
+        down, up = (side - points for side in region.bounds)
+        down, up = (down, up) if region.norm.counts else (down.sign_(), up.sign_())
+        gradient = torch.maximum(down.mul_(gradient), up.mul_(gradient), out=up)
     return region.norm.dual(gradient)[:, 0]
 
 

@@ -18,7 +18,7 @@ Draw = Callable[..., Tensor]  # draw(width, normal=False) gives a row for each s
 _ROUNDING = 1 + 1e-6
 _STRETCH_OCTAVES, _BISECTIONS = (-6.0, 10.0), 14
 # In ranges: an L0 step of half of eps, and one so long that the last point no longer matters.
-_HALF_L0_STEP, _LONGEST_L0_STEP = 30.0, 1e9
+_HALF_L0_STEP, _LONGEST_L0_STEP = 3.0, 1e9
 
 
 class Norm(ABC):
@@ -207,7 +207,8 @@ class L0(_Sparse):
 
     def dual(self, gradient: Tensor) -> Tensor:
         """For a gradient that has been multiplied by each feature's room."""
-        return gradient.abs().unflatten(1, (self.channels, -1)).sum(1).amax(1, keepdim=True)
+        gains = gradient.abs().unflatten(1, (self.channels, -1))
+        return (gains[:, 0] if self.channels == 1 else gains.sum(1)).amax(1, keepdim=True)
 
     def length(self, rows: Tensor) -> Tensor:
         return self.pixel_sizes(rows).sign_().sum(1, keepdim=True)

@@ -11,6 +11,9 @@ from robustkernels.attacks.norms import Draw, Norm
 
 Side = float | Tensor
 
+# In L0 a random feature goes only this share of the way to its bound, so that steps can replace it.
+_COUNTED_START = 0.3
+
 
 @dataclass(frozen=True)
 class Region:
@@ -124,7 +127,7 @@ class Region:
     def random_points(self, draw: Draw, share: float = 1.0) -> Tensor:
         noise = self.norm.random(draw, self.clean.shape[1], self.mask)
         if self.norm.counts:
-            return self.clean.lerp(self.displaced(noise), share)
+            return self.clean.lerp(self.displaced(noise), _COUNTED_START * share)
         return self.clip(noise.mul_(self.eps[:, None] * share).add_(self.clean))
 
     def displaced(self, directions: Tensor) -> Tensor:

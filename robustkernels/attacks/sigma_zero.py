@@ -30,7 +30,7 @@ def sigma_zero(
     y: Tensor | None = None,
     *,
     norm: str = "l0",
-    steps: int = 300,
+    steps: int = 500,
     targeted: bool = False,
     **shared: Unpack[Shared],
 ) -> Tensor:
