@@ -15,7 +15,7 @@ from robustkernels.engine.classifier import Classifier
 # From the model, a batch and its labels to the attacked batch, or to one for each of its strengths.
 BatchAttack = Callable[[Any, Tensor, Tensor], Tensor | Iterable[Tensor]]
 
-_NORMS = {"linf": math.inf, "l2": 2, "l1": 1}
+_NORMS = {"linf": math.inf, "l2": 2, "l1": 1, "l0": 0}
 
 
 @dataclass(frozen=True)

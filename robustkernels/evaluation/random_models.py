@@ -19,6 +19,7 @@ from robustkernels.attacks.apgd import run_apgd
 from robustkernels.attacks.context import Findings
 from robustkernels.attacks.square import run_square
 from robustkernels.engine.passes import Engine, Objective
+from robustkernels.evaluation.sparse_schedule import blurred_runs
 from robustkernels.evaluation.stages import PlannedStage
 
 SCORING_DRAWS = 512
@@ -173,6 +174,8 @@ def schedule_stages(context: RandomContext, has_gradients: bool) -> Iterator[Pla
     yield PlannedStage("untargeted", "gradient", untargeted)
     if context.clean_logits.shape[1] > 2:
         yield PlannedStage("rivals", "gradient", targeted)
+    if context.region.norm.is_sparse:
+        yield PlannedStage("blurred", "gradient", partial(blurred_runs, context))
     yield PlannedStage("refine", "gradient", refine)
 
 

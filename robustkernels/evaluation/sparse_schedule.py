@@ -48,6 +48,19 @@ _SIGMA_ZERO_STEPS, _SIGMA_ZERO_GAP = 200, 0.3
 # many more like the last would close its gap.
 _LEGS, _LEGS_IN_REACH = (0, 100, 300, 700, 1500, 3000, 5000), 10
 _LEAST_BLIND_QUERIES = 1500  # Without a gradient, no sample stops before these.
+_STEPS_ON_MEANS, _DRAWS = 40, 4
+
+
+def blurred_runs(context: AttackContext) -> None:
+    """For a random model, whose gaps cannot be read from one pass: the same runs for all."""
+    for plan in (_STRONG, _NARROW, _MILD, _FAINT):
+        if len(samples := context.remaining()):
+            start, margin = context.region.clean[samples], context.objective()
+            with context.engine.using(draws=_DRAWS):
+                outcome = annealed_from(
+                    context, samples, start, margin, _STEPS_ON_MEANS, plan=plan, purpose=plan
+                )
+            context.verify(outcome)
 
 
 class SparseSchedule:
@@ -125,13 +138,11 @@ class SparseSchedule:
         samples = self._remaining()
         if len(samples := samples[self.tracker.gap(samples) < _SIGMA_ZERO_GAP]):
             outcome = sigma_zero_from(self.context, samples, _SIGMA_ZERO_STEPS)
-            self.context.region[samples].step_(
-                outcome.points, torch.zeros_like(outcome.points), 0.0
-            )
-            self.tracker.record(outcome._replace(verdict=self._if_inside(outcome)))
-
-    def _if_inside(self, outcome: Outcome) -> Tensor:
-        return outcome.verdict * (-outcome.value <= self.context.region.eps[outcome.samples])
+            # An example that is too large still shows the way, once it is cut back.
+            region = self.context.region[samples]
+            region.step_(outcome.points, region.clean, 0.0)
+            is_inside = -outcome.value <= region.eps
+            self.tracker.record(outcome._replace(verdict=outcome.verdict * is_inside))
 
     def _corners(self) -> None:
         if self.context.region.clean.shape[1] <= corners.MOST_FEATURES:

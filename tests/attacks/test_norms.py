@@ -143,6 +143,7 @@ def test_the_usual_spellings(spelling):
     )
     assert torch.equal(found, expected)
     assert rk.training.PGD(1, norm=spelling) == rk.training.PGD(1, norm=spelling.lower())
+    assert rk.training.Recipe(method="pgd-at", eps=1, norm=spelling).norm == spelling.lower()
 
 
 @pytest.mark.parametrize(

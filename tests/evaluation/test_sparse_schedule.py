@@ -102,6 +102,13 @@ def test_finds_features_that_have_no_gradient_near_the_data(norm):
     assert report.robust_accuracy == 0 and "square" not in report.samples.stage
 
 
+@pytest.mark.parametrize("norm", ["l1", "l0"])
+def test_finds_them_in_a_random_model_too(norm):
+    x, y = 0.1 * torch.rand(8, 60), torch.zeros(8, dtype=torch.long)
+    report = evaluate(lambda x: DeadZone()(x + 0.01 * torch.randn_like(x)), x, y, eps=3, norm=norm)
+    assert report.clean_accuracy == 1 and report.robust_accuracy < 0.01
+
+
 def test_l1_without_bounds(short):
     model, x, y = linear_case()
     logits, weight = model(x), model[1].weight

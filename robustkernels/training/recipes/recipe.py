@@ -66,6 +66,8 @@ class Recipe:
     def __init__(self, *, settings: Mapping[str, Any] | None = None, **given: Any) -> None:
         given = {k: v for k, v in {**(settings or {}), **given}.items() if v is not None}
         vars(self).update({f.name: given.pop(f.name) for f in fields(self) if f.name in given})
+        if isinstance(given.get("norm"), str):
+            given["norm"] = given["norm"].lower()
         self.settings = _UNLESS_GIVEN | given
         find("optimizer", self.optimizer, OPTIMIZERS)
         check_sizes("recipe", weight_decay=self.weight_decay)
