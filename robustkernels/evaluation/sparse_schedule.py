@@ -9,7 +9,7 @@ from torch import Tensor
 from robustkernels.attacks import AttackContext, Outcome
 from robustkernels.attacks.annealing import Annealing, annealed_from
 from robustkernels.attacks.sigma_zero import sigma_zero_from
-from robustkernels.attacks.square import square_from
+from robustkernels.attacks.square import patterned_start, square_from
 from robustkernels.evaluation import corners
 from robustkernels.evaluation.gaps import GapTracker
 from robustkernels.evaluation.stages import PlannedStage
@@ -48,6 +48,7 @@ _SIGMA_ZERO_STEPS, _SIGMA_ZERO_GAP = 200, 0.3
 # many more like the last would close its gap.
 _LEGS, _LEGS_IN_REACH = (0, 100, 300, 700, 1500, 3000, 5000), 10
 _LEAST_BLIND_QUERIES = 1500  # Without a gradient, no sample stops before these.
+_MUCH_HIDDEN, _FRESH_QUERIES = 0.2, 2000
 _STEPS_ON_MEANS, _DRAWS = 40, 4
 
 
@@ -70,6 +71,8 @@ class SparseSchedule:
         self.context, self.has_gradients = context, has_gradients
         self.tracker = GapTracker(context)
         self.target_count = 1 if context.targeted else context.clean_logits.shape[1] - 1
+        # How much of each gap only strong noise has closed: a sign that gradients mislead.
+        self._hidden = torch.zeros_like(context.region.eps)
 
     def stages(self) -> list[PlannedStage]:
         search = PlannedStage("square", "black-box", self._search)
@@ -128,11 +131,14 @@ class SparseSchedule:
         if len(samples):
             context, objective = self.context, self.context.objective(loss)
             start = context.region.clean[samples] if start is None else start
+            before = self.tracker.gap(samples)
             self.tracker.record(
                 annealed_from(
                     context, samples, start, objective, steps, targets, plan=plan, purpose=purpose
                 )
             )
+            if plan.blur >= _STRONG.blur:
+                self._hidden[samples] += before - self.tracker.gap(samples)
 
     def _sigma_zero(self) -> None:
         samples = self._remaining()
@@ -154,6 +160,13 @@ class SparseSchedule:
 
     def _search(self) -> None:
         context, tracker, samples = self.context, self.tracker, self._remaining()
+        # In L0, where gradients have misled, a search that owes them nothing often does better.
+        misled = samples[self._hidden[samples] > _MUCH_HIDDEN]
+        if context.region.norm.counts and len(misled):
+            start, queries = patterned_start(context, misled, "fresh"), range(_FRESH_QUERIES)
+            tracker.record(
+                square_from(context, misled, start, context.objective(), queries, "fresh")
+            )
         for first, last in itertools.pairwise(_LEGS):
             if not len(samples := samples[context.is_remaining()[samples]]):
                 return
