@@ -14,7 +14,7 @@ from robustkernels.engine.recording import facts_of
 _TAKE_ANY_LAYOUT = frozenset(
     """_adaptive_avg_pool2d _log_softmax _softmax _to_copy adaptive_max_pool2d addmm amax
     avg_pool2d bmm cat constant_pad_nd convolution hardsigmoid hardswish hardtanh leaky_relu
-    max_pool2d_with_indices mean mm native_batch_norm native_layer_norm reflection_pad2d
+    max_pool2d_with_indices mean mm native_layer_norm reflection_pad2d
     replication_pad2d roll select slice stack sum upsample_bilinear2d upsample_nearest2d""".split()  # noqa: SIM905
 )
 

@@ -200,10 +200,8 @@ def build_graph(model: Model, x: Tensor, two: Trace, three: Trace) -> Graph:
         twin = comparison.twin[old]
         kwargs = {name: translated(value) for name, value in kwargs.items()}
         node = Node(old.op, translated(args), kwargs, old.is_backward, dtype=old.dtype)
-        node.shape, node.strides = (
-            _fitted(old.shape, twin.shape),
-            _fitted(old.strides, twin.strides),
-        )
+        node.shape = _fitted(old.shape, twin.shape)
+        node.strides = _fitted(old.strides, twin.strides)
         if _is_computed(node, old in two.recorder.varying):
             built[old] = _simplified(node)
             nodes += [node] if built[old] is node and node.op else []
@@ -215,7 +213,18 @@ def build_graph(model: Model, x: Tensor, two: Trace, three: Trace) -> Graph:
         for old, expected in zip(two.recorder.nodes, arguments, strict=True):
             if _growing(rehearsal.arguments(old)[0]) != _growing(expected[0]):
                 raise Refusal(DEPENDS_ON_SIZE)
-    return Graph(nodes, *translated(two.ends))
+    graph = Graph(nodes, *translated(two.ends))
+    graph.prune()
+    if any(map(_sums_up_the_batch, graph.nodes)):
+        raise Refusal(MIXES_SAMPLES)
+    return graph
+
+
+def _sums_up_the_batch(node: Node) -> bool:
+    if node.dtype is None or _grows(node.shape) or 0 in node.shape:
+        return False
+    # Some operators also return a workspace or the state of their dropout, as integers.
+    return node.op is not operator.getitem or node.dtype.is_floating_point
 
 
 def _growing(args: list[Any]) -> list[Any]:
@@ -230,10 +239,6 @@ def _is_computed(node: Node, varies: bool) -> bool:
     if node.dtype is None:
         return varies or bool(node.inputs())
     if not _grows(node.shape):
-        # Attention on a GPU also returns the state of its dropout, as integers.
-        is_extra = node.op is operator.getitem and not node.dtype.is_floating_point
-        if varies and 0 not in node.shape and not is_extra:
-            raise Refusal(MIXES_SAMPLES)
         return varies
     if name and not node.inputs() and name.removeprefix("new_") not in _FILLS:
         raise Refusal("the model treats a sample by its position in the batch")

@@ -85,6 +85,7 @@ COPIED = {  # Each with how many BatchNorm layers fold.
     "detached": (lambda m, h: m.conv(h) * h.detach() + h.data, 0),
     "a path in grad mode": (lambda m, h: m.conv(h) + (h - h.detach()) * torch.is_grad_enabled(), 0),
     "group norm": (lambda m, h: F.group_norm(m.conv(h), 2), 0),
+    "instance norm": (lambda m, h: F.instance_norm(m.conv(h)), 0),
     "new tensors": (lambda m, h: torch.zeros(h.shape).add_(h) * torch.tensor(2.0), 0),
     "reads a weight": (lambda m, h: h * m.norm.weight[0].item(), 0),
     "two views of each sample": (twice_augmented, 0),
@@ -169,6 +170,14 @@ def test_scripted_and_compiled_parts_are_recorded_and_stay_compiled():
     assert not isinstance(make_fast_copy(model, X, None, 10**6), str) and not graphs
     model(X)
     assert graphs
+
+
+def test_attention_over_tokens_and_over_the_batch():
+    attention = nn.TransformerEncoderLayer(8, 2, 16, 0)
+    head, x = nn.Linear(40, 3), torch.rand(6, 5, 8)
+    checked_copy(lambda x: head(attention(x.transpose(0, 1)).transpose(0, 1).flatten(1)), x)
+    across_the_batch = make_fast_copy(lambda x: head(attention(x).flatten(1)), x, None, 10**6)
+    assert "mixes the samples" in across_the_batch
 
 
 def test_other_layers():
