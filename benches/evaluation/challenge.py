@@ -69,7 +69,7 @@ def trained(kind, folders):
             progress=False,
         )
         rk.models.save_checkpoint(model, path)
-    return rk.models.load_weights(model, path).eval(), *test[:100], 0.18
+    return rk.models.load_weights(model, path).eval(), *test[:100], 0.1 if kind == "exits" else 0.18
 
 
 CASES = {
@@ -97,7 +97,8 @@ def main():
         )
         targeted = partial(rk.attacks.apgd, loss="dlr", rivals=9)
         attacks = ["apgd", targeted] if name in GRADIENTS_ONLY else ["autoattack"]
-        more = run((x[left], y[left]), attacks=attacks, seed=SEEDS).is_robust().count(False)
+        again = run((x[left], y[left]), attacks=attacks, seed=SEEDS) if left.any() else None
+        more = again.is_robust().count(False) if again else 0
         counts = ", ".join(str(sum(report.is_robust())) for report in reports)
         warnings = {warning.split(":")[0] for report in reports for warning in report.warnings}
         print(

@@ -75,7 +75,8 @@ def winners_take_all(_):
         examples, theirs = timed(partial(pyautoattack, model, x, y, 0.05, "standard"))
         left = int((model(examples).argmax(1) == y).sum())
         print(
-            f"winners {share}: {sum(report.is_robust())} of 200 ({ours:.0f} s), pyautoattack {left} ({theirs:.0f} s)"
+            f"winners {share}: {sum(report.is_robust())} of 200 ({ours:.0f} s), "
+            f"pyautoattack {left} ({theirs:.0f} s)"
         )
 
 
@@ -98,7 +99,8 @@ def minimal(folders):
         )
         gaps = [round(100 * (report.accuracy_at(one.eps) - one.robust_accuracy)) for one in singles]
         print(
-            f"{name}, {norm}: {seconds:.1f} s, {single_seconds / 5:.1f} s a radius; points above: {gaps}"
+            f"{name}, {norm}: {seconds:.1f} s, {single_seconds / 5:.1f} s a radius; "
+            f"points above: {gaps}"
         )
 
 

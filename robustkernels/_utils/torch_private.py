@@ -61,15 +61,17 @@ _disable_dynamo = _find("torch._compile:_disable_dynamo", torch.compiler.disable
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
+def has_compiler() -> bool:
+    """The compiler takes a second to import, and nothing is compiled or traced before it is."""
+    return "torch._dynamo" in sys.modules
+
+
 def untraced(function: Function) -> Function:
     """Keeps torch.compile out of `function`: one graph break, where tracing would make dozens."""
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        # The compiler takes a second to import, and nothing is being traced before it is.
-        if "torch._dynamo" not in sys.modules:
-            return function(*args, **kwargs)
-        return hidden(*args, **kwargs)
+        return (hidden if has_compiler() else function)(*args, **kwargs)
 
     hidden = _disable_dynamo(function)
     return cast(Function, call)

@@ -4,7 +4,6 @@ It is recorded, rewritten and checked afresh for each attack, so it cannot be st
 """
 
 import math
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,7 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from robustkernels._utils.modules import Model
-from robustkernels._utils.torch_private import global_hooks, has_hooks, transforms_active
+from robustkernels._utils.torch_private import (
+    global_hooks,
+    has_compiler,
+    has_hooks,
+    transforms_active,
+)
 from robustkernels.engine import backends, tracing
 from robustkernels.engine.classifier import random_states
 from robustkernels.engine.discovery import modules_behind, tallies_behind
@@ -91,7 +95,7 @@ def _probing(device: torch.device, precision: torch.dtype | None) -> Iterator[No
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.autocast(kind, dtype, is_autocast, cache_enabled=False))
-        if "torch._dynamo" in sys.modules:  # Only then can a part of the model be compiled.
+        if has_compiler():
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(backends.true_float32())  # TF32 rounds more than the checks allow.
         yield

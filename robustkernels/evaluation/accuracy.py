@@ -52,6 +52,7 @@ def run_attacks(
     keep_examples: bool = False,
     progress: bool | str = False,
     owner: str = "accuracy",
+    match_classes: bool = True,
 ) -> Predictions:
     """What the model, in eval mode, predicts before and after each attack."""
     from tqdm.auto import tqdm
@@ -63,7 +64,7 @@ def run_attacks(
         classifier.lent(),
         tqdm(desc=label, total=source.length, unit="image", disable=not progress) as bar,
     ):
-        source = classifier.matched(source, device)
+        source = classifier.matched(source, device) if match_classes else source
         for batch in source.batches(batch_size, *source.loading_for(device)):
             x, y = (each.to(device) for each in batch)
             clean = classifier.predict(x)[1]

@@ -15,7 +15,7 @@ from robustkernels.data.npz import layout_hint
 from robustkernels.engine.backends import true_float32
 
 SAMPLES = 4
-_REPEATS = 20
+_REPEATS, _CALLS_ON_ONE_SAMPLE = 20, 60
 # Another device rounds the logits otherwise, and a ReLU's slope can turn on that rounding.
 _TOLERANCES = {"logits": 1e-3, "nearby logits": 1e-3, "gradient": 0.05}
 _PLUMBING = frozenset(["__get__", "clone", "contiguous", "cpu", "cuda", "detach", "to"])
@@ -63,7 +63,9 @@ def first_look(context: AttackContext) -> tuple[Fingerprint, bool]:
             "running ones, fix those, or pass batch_size=1 to score each sample alone. "
             + _WAY_ROUND
         )
-    is_random = classifier.is_random(engine.x)
+    is_random = classifier.is_random(engine.x, 4) or classifier.is_random(
+        engine.x[:1], _CALLS_ON_ONE_SAMPLE
+    )
     fingerprints = (_fingerprint(context) for _ in range(_REPEATS if is_random else 1))
     first = next(fingerprints)
     if any(map(first.difference, fingerprints)):  # It has a generator of its own.

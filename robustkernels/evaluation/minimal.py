@@ -11,7 +11,7 @@ from robustkernels.evaluation.targets import nearest_classes
 from robustkernels.reference.attack_loss import FOOLED
 
 # The search ends when the attacks have failed in a ball this share smaller than the best example.
-_PRECISION = 0.003
+_PRECISION = 0.0005
 _MOST_CUT, _MOST_ROUNDS = 0.5, 30
 _FMN_STEPS, _FMN_TARGETS = 60, 3
 _LINE_STEPS, _SHORT_ROUNDS, _SHORT_STEPS = 12, 8, 15
@@ -50,7 +50,7 @@ class MinimalSearch:
             is_fooled = found <= self._radii
             self._withstood = torch.where(is_fooled | ~self._is_open, self._withstood, self._radii)
             self._withstood.masked_fill_(self._withstood >= found, 0)  # That failure was bad luck.
-            self._cut = torch.where(is_fooled, (3 * self._cut).clamp_max(_MOST_CUT), self._cut)
+            self._cut = torch.where(is_fooled, (4 * self._cut).clamp_max(_MOST_CUT), self._cut)
         if self.context.region.norm.counts:  # What withstands 3 changes withstands 3.9.
             self._withstood = self._withstood.floor() + (1 - 1e-9)
         nearest = found * (1 - _PRECISION)

@@ -27,7 +27,7 @@ def noisy(net, kind, deviation):
             1,
         ),
         "sometimes": (lambda x: net(x + noise(x) * (random.random() < 0.05)), 0.05),
-        "every fortieth call": (
+        "seldom": (
             lambda x: net(x + noise(x) if next(calls) % 40 == 39 else x),
             1 / 40,
         ),
@@ -53,9 +53,9 @@ def test_a_noisy_linear_model_gets_its_closed_form(kind, norm):
     assert [warning.split(":")[0] for warning in report.warnings] == ["Randomised model"]
 
 
-def test_a_model_that_is_seldom_random_is_noticed_by_its_failures():
+def test_a_model_that_is_seldom_random_is_noticed():
     net, x, y = linear(2)
-    report = evaluate(noisy(net, "every fortieth call", 1.0)[0], (x, y), eps=1e-4)
+    report = evaluate(noisy(net, "seldom", 1.0)[0], (x, y), eps=1e-4)
     assert report.robust_accuracy == pytest.approx(1 - 0.5 / 40, abs=0.01)
 
 

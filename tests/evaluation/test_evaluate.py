@@ -133,7 +133,7 @@ def test_the_scale_of_the_output_does_not_matter(digits, output):
         ({"eps": []}, ValueError, "eps must"),
         ({"eps": [0.1, -1]}, ValueError, "eps must"),
         ({"eps": "8/255"}, TypeError, "eps must"),
-        ({"norm": "l1"}, ValueError, "norm"),
+        ({"norm": "l3"}, ValueError, "norm"),
         ({"protocol": "fast"}, ValueError, "protocol"),
         ({"batch_size": 0}, ValueError, "batch_size"),
         ({"keep_examples": -1}, ValueError, "keep_examples"),

@@ -62,7 +62,7 @@ def test_it_saves_as_versioned_json(report, tmp_path):
     )
     assert Report.load(path) == report
     path.write_text(json.dumps(saved | {"version": 3}))
-    with pytest.raises(ValueError, match="version 2"):
+    with pytest.raises(ValueError, match="version 3"):
         Report.load(path)
 
 

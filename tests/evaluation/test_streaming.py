@@ -124,7 +124,9 @@ def test_two_ranks_share_the_work_and_agree_with_one(task, tmp_path):
     for rank in range(2):
         assert answers(rk.evaluation.Report.load(tmp_path / f"{rank}.json")) == answers(alone)
     shares = [int((tmp_path / f"{rank}.passes").read_text()) for rank in range(2)]
-    assert sum(shares) < 1.1 * alone.passes and min(shares) > alone.passes / 20
+    spy = Spy(model)
+    evaluate(spy, data, batch_size=8)
+    assert sum(spy.sizes) / 20 < min(shares) <= max(shares) < 0.75 * sum(spy.sizes)
 
 
 def test_another_backward_pass_or_defence_is_not_resumed(task, tmp_path):

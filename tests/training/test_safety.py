@@ -295,13 +295,8 @@ class Giving(nn.Module):
         return forms.get(self.form, lambda: z)()
 
 
-IN_PLACE = pytest.param(
-    "in place", marks=pytest.mark.xfail(strict=True, reason="the fast copy gets the attack's leaf")
-)
-
-
 @pytest.mark.parametrize(
-    "form", ["object", "dict", "auxiliary", "softmax", IN_PLACE, "one logit", "sigmoid"]
+    "form", ["object", "dict", "auxiliary", "softmax", "in place", "one logit", "sigmoid"]
 )
 def test_every_form_of_output_gives_the_same_run(form, batch, tmp_path):
     is_binary = form in ("one logit", "sigmoid")

@@ -210,7 +210,13 @@ class TrainingLoop:
     def _warn_if_useless(self, kept: Epoch) -> None:
         data = self.validator.data if self.validator else iter(self._recent)
         with torch.autocast(self.device.type, self.half, enabled=self.half is not None):
-            found = run_attacks(self.state.model, data, batch_size=self._batch_size, owner="fit")
+            found = run_attacks(
+                self.state.model,
+                data,
+                batch_size=self._batch_size,
+                owner="fit",
+                match_classes=False,
+            )
         skill = skill_of(found, self.ranks)
         robust = 1.0 if kept.robust_accuracy is None else kept.robust_accuracy
         if skill.is_useless:

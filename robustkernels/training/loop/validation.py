@@ -102,7 +102,12 @@ class Validator:
         with seeded(seed_for(self._seed, "validation"), device), self._ranks.failing_together():
             model = logits_model(model, self.example[0].to(device))
             found = run_attacks(
-                model, self.data, self._attacks, batch_size=self._batch_size, owner="fit"
+                model,
+                self.data,
+                self._attacks,
+                batch_size=self._batch_size,
+                owner="fit",
+                match_classes=False,  # Its labels are the training data's.
             )
         seen, *right = self._ranks.sum([len(found.labels), *found.correct_counts()])
         accuracies: list[Any] = [count / seen for count in right]
