@@ -58,9 +58,10 @@ def annealed_from(
     def widening(step: int) -> float:
         return 1 + (plan.widening - 1) * max(1 - step / steps / _WIDE_UNTIL, 0)
 
-    for step in range(steps):
+    purposes = [(purpose, step) for step in range(steps)]
+    for step, draws in enumerate(context.noise.each_common(purposes, 2, start.shape[1])):
         blur = plan.blur * max(1 - step / steps / _BLURRED_UNTIL, 0)
-        noise = 2 * context.noise.common((purpose, step), 2, start.shape[1]).to(start) - 1
+        noise = 2 * draws - 1
         if blur or (step and widening(step) > 1):
             probe = _blurred(active.region, active.x_adv, blur, noise[0]) if blur else active.x_adv
             gradient = active.ascent_at(probe, objective).gradient

@@ -1,6 +1,7 @@
 """The source of every attack's random numbers."""
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -11,6 +12,8 @@ from robustkernels._utils.seeds import seed_for
 # SplitMix64's constants (Steele et al., 2014), as signed words.
 _STRIDE = 0x9E3779B97F4A7C15 - 2**64
 _ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (31, 1))
+
+_NUMBERS_AT_ONCE = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,20 @@ class Noise:
             generator = torch.Generator().manual_seed(self._seed_of(purpose))
         device = (generator or self.like).device
         return torch.rand(shape, generator=generator, device=device).to(self.like.device)
+
+    def each_common(self, purposes: Sequence[object], *shape: int) -> Iterator[Tensor]:
+        """``common`` for each purpose. A copy to a GPU waits for it, so several go at once.
+
+        Args:
+            purposes: as in ``draw``.
+            shape: of each result.
+        """
+        is_on_host = self.keys is not None or self.generator is not None
+        source = replace(self, like=torch.empty(0, device="cpu")) if is_on_host else self
+        size = max(_NUMBERS_AT_ONCE // math.prod(shape), 8)
+        for first in range(0, len(purposes), size):
+            block = [source.common(each, *shape) for each in purposes[first : first + size]]
+            yield from torch.stack(block).to(self.like)
 
     def reseeded(self, *place: object) -> "Noise":
         """Keyed noise for another round of the same attacks.

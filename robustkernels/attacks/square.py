@@ -120,7 +120,7 @@ def square_from(
     """
     if context.region.norm.is_sparse:
         shares = (_FIRST_SWAPPED_SHARE / (1 + bisect.bisect_left(_HALVINGS, n)) for n in queries)
-        swaps = zip(queries, shares, strict=True)
+        swaps = list(zip(queries, shares, strict=True))
         return swapped_from(context, samples, start, objective, swaps, purpose)
     active = _Runs(context, samples, start.clone(), torch.zeros_like(samples, dtype=torch.bool))
     active.keep_best(*active.score(objective))

@@ -1,6 +1,6 @@
 """The random search of L1 and L0, after Sparse-RS (Croce et al., 2022). It needs no gradient."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -17,7 +17,7 @@ def swapped_from(
     samples: Tensor,
     start: Tensor,
     objective: Objective,
-    queries: Iterable[tuple[int, float]],
+    queries: Sequence[tuple[int, float]],
     purpose: object,
 ) -> Outcome:
     """One run from each row of `start`, with `queries` that each have a number and a share.
@@ -29,11 +29,11 @@ def swapped_from(
     active.keep_best(*active.score(objective))
     norm = context.region.norm
     pixels = norm if isinstance(norm, L0) else L0()
-    for query, share in queries:
+    draws = context.noise.each_common([(purpose, n) for n, _ in queries], 2, start.shape[1])
+    for (_, share), (order, signs) in zip(queries, draws, strict=True):
         if not active.drop_finished():
             break
         region = active.region
-        order, signs = context.noise.common((purpose, query), 2, start.shape[1]).to(start)
         is_unchanged = 1 - pixels.pixel_sizes(active.best - region.clean).sign_()
         ranks = is_unchanged.add_(order[: is_unchanged.shape[1]])
         is_undone = ranks <= ranks.amin(1, keepdim=True).clamp_min_(share)

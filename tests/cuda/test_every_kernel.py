@@ -26,7 +26,8 @@ def attack_briefly(attack, model, x, y):
     settings = {name: value for name, value in BRIEF.items() if name in accepted}
     settings |= dict(loss="margin") if {"loss", "rivals"} <= accepted.keys() else {}
     settings |= dict(gamma=4.5 / x.shape[1]) if attack is rk.attacks.jsma else {}
-    for norm in [{"norm": "linf"}, {"norm": "l2"}] if "norm" in accepted else [{}]:
+    is_dense = "norm" in accepted and attack is not rk.attacks.sigma_zero
+    for norm in [{"norm": "linf"}, {"norm": "l2"}] if is_dense else [{}]:
         yield attack(model, x, (y + 1) % 4 if attack is rk.attacks.jsma else y, **settings, **norm)
 
 

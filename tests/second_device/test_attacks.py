@@ -15,6 +15,10 @@ ATTACKS = ALL | {
     "fmn": partial(rk.attacks.fmn, steps=10),
     "square": partial(rk.attacks.square, eps=EPS, queries=20),
     "square_l2": partial(rk.attacks.square, eps=0.3, queries=20, norm="l2"),
+    "apgd_l1": partial(rk.attacks.apgd, eps=0.5, steps=10, norm="l1"),
+    "apgd_l0": partial(rk.attacks.apgd, eps=1, steps=10, norm="l0"),
+    "fmn_l1": partial(rk.attacks.fmn, steps=10, norm="l1"),
+    "square_l0": partial(rk.attacks.square, eps=1, queries=20, norm="l0"),
     "carlini_wagner": partial(rk.attacks.carlini_wagner, steps=12, search_steps=2, lr=0.1),
     "ead": partial(rk.attacks.ead, steps=12, search_steps=2, c=1.0),
 }
