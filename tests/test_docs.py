@@ -41,5 +41,13 @@ def test_commands_have_those_flags(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
+    targets = re.findall(r"(?<!&)\]\((?!http|#)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_fused_op_is_quoted_from_its_source():
+    page = (ROOT / "docs/extending.md").read_text()
+    quotes = re.findall(r"```(?:py|cpp)\n +(?:#|//) (\S+)\n(.*?)```", page, re.S)
+    assert len(quotes) == 5
+    for path, code in quotes:
+        assert " ".join(code.split()) in " ".join((ROOT / path).read_text().split())

@@ -13,6 +13,7 @@ from robustkernels.attacks.apgd import apgd_from
 from robustkernels.attacks.public import Kind
 from robustkernels.attacks.region import Region
 from robustkernels.engine.classifier import NO_CLASS
+from robustkernels.evaluation.whole_batches import WholeBatchContext
 from robustkernels.reference.attack_loss import FOOLED, ROBUST
 
 # A sound model shows each sign on a few images. A warning takes this many, and this share of those
@@ -65,7 +66,9 @@ class Probes:
             return
         self.flag("zero_gradient", is_correct & (gradient == 0).all(1))
         self.flag("non_finite_gradient", is_correct & ~gradient.isfinite().all(1))
-        if engine.draws > 1:  # No one draw tells success or failure.
+        if isinstance(context, WholeBatchContext):
+            self.flag("mixing", torch.ones_like(is_correct))
+        if type(context) is not AttackContext or engine.draws > 1:  # No one pass tells success.
             self.is_finished = True
         elif len(correct):
             region, slopes = region[correct], gradient[correct].nan_to_num()
@@ -160,6 +163,13 @@ def warnings_from(evidence: Counter[str]) -> list[str]:
             1,
             "Randomised model: each figure is the expected accuracy of one call, measured on fresh "
             "draws. An attacker who may try an input again and again does better.",
+        ),
+        (
+            evidence["mixing"],
+            1,
+            "Mixed batches: a sample's logits depend on the rest of its batch, so each batch was "
+            "attacked and scored as a whole. The figures hold for this batch size and order. Pass "
+            "batch_size=1 to score each sample alone.",
         ),
         (
             evidence["escalated"],

@@ -43,18 +43,18 @@ def chunks(
         yield Chunk(number * size, x.detach(), y)
 
 
-def pools(stream: Iterable[Chunk], start_small: bool) -> Iterator[list[Chunk]]:
+def pools(stream: Iterable[Chunk], start_small: bool, apart: bool) -> Iterator[list[Chunk]]:
     """Few samples outlast the first attacks, so those of several chunks fill the model's batches.
 
     With `start_small`, a pool is no larger than all before it, so an interruption loses at most
-    half of the work.
+    half of the work. With `apart`, each chunk is a pool.
     """
     pool: list[Chunk] = []
     done = 0
     for chunk in stream:
         pool.append(chunk)
         room = min(_MOST_CHUNKS, _MOST_VALUES // max(pool[0].x.numel(), 1))
-        if len(pool) >= (min(room, done) if start_small else room):
+        if apart or len(pool) >= (min(room, done) if start_small else room):
             yield pool
             pool, done = [], done + len(pool)
     if pool:

@@ -46,8 +46,13 @@ class Fingerprint(NamedTuple):
         return None
 
 
-def first_look(context: AttackContext) -> tuple[Fingerprint, bool]:
-    """For a context of a few samples. Also says whether the model is random."""
+class Traits(NamedTuple):
+    is_random: bool = False
+    mixes_samples: bool = False
+
+
+def first_look(context: AttackContext) -> tuple[Fingerprint, Traits]:
+    """For a context of a few samples."""
     engine, classifier, samples = context.engine, context.engine.classifier, context.samples
     try:
         context.remaining()
@@ -56,21 +61,25 @@ def first_look(context: AttackContext) -> tuple[Fingerprint, bool]:
             f"evaluate: the model fails on a batch of {engine.x.dtype} of shape "
             f"{list(engine.x.shape)}: {error}{layout_hint(engine.x.shape[1:])}\n{_WAY_ROUND}"
         ) from error
-    if len(samples) > 1 and classifier.mixes_samples(engine.x):
-        raise ValueError(
-            "evaluate: a sample's logits depend on the rest of its batch, so it has no accuracy "
-            "of its own. If the model takes statistics of the batch, such as BatchNorm without "
-            "running ones, fix those, or pass batch_size=1 to score each sample alone. "
-            + _WAY_ROUND
-        )
+    mixes = len(samples) > 1 and classifier.mixes_samples(engine.x)
     is_random = classifier.is_random(engine.x, 4) or classifier.is_random(
-        engine.x[:1], _CALLS_ON_ONE_SAMPLE
+        engine.x if mixes else engine.x[:1], _CALLS_ON_ONE_SAMPLE
     )
+    if mixes and not is_random and _depends_on_order(context):
+        raise ValueError(
+            f"evaluate: a sample's logits depend on its place in the batch. {_WAY_ROUND}"
+        )
     fingerprints = (_fingerprint(context) for _ in range(_REPEATS if is_random else 1))
     first = next(fingerprints)
     if any(map(first.difference, fingerprints)):  # It has a generator of its own.
         first = Fingerprint({"weights": first.digests["weights"]}, {})
-    return first, is_random
+    return first, Traits(is_random, mixes)
+
+
+def _depends_on_order(context: AttackContext) -> bool:
+    engine, logits = context.engine, context.clean_logits
+    flipped = engine.predict(context.region.inputs.flip(0), context.samples)[0].flip(0)
+    return bool((flipped - logits).abs().max() > 8 * engine.tolerance * logits.abs().max())
 
 
 def _fingerprint(context: AttackContext) -> Fingerprint:

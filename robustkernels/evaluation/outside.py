@@ -82,7 +82,7 @@ class _WithSurrogate(nn.Module):
 
 
 def _accepted(name: str, attack: Callable[..., Any], keywords: dict[str, Any]) -> dict[str, Any]:
-    """The keywords that the function takes. Projection makes up for any other, but not these two."""
+    """The keywords that it takes. Projection makes up for any other, but not for these two."""
     function = attack.forward if isinstance(attack, torch.nn.Module) else attack
     parameters = inspect.signature(function).parameters
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):

@@ -8,10 +8,11 @@ from functools import partial
 from torch import Tensor
 
 from robustkernels.attacks import AttackContext
-from robustkernels.evaluation import random_models, stages
+from robustkernels.evaluation import random_models, stages, whole_batches
 from robustkernels.evaluation.checks import Probes
 from robustkernels.evaluation.escalation import escalated_stages
 from robustkernels.evaluation.exits import Exits
+from robustkernels.evaluation.fingerprint import Traits
 from robustkernels.evaluation.ledger import Ledger
 from robustkernels.evaluation.minimal import MinimalSearch
 from robustkernels.evaluation.outside import run_outside
@@ -20,6 +21,7 @@ from robustkernels.evaluation.schedule import Schedule
 from robustkernels.evaluation.settings import Settings
 from robustkernels.evaluation.sparse_schedule import SparseSchedule
 from robustkernels.evaluation.stages import Attack, PlannedStage
+from robustkernels.evaluation.whole_batches import WholeBatchContext
 
 _BOOKKEEPING = ("clean", "checks", "reused", "fresh draws", "tighten")
 
@@ -40,11 +42,13 @@ class PoolRun:
         self.ledger = Ledger(labels)
         self._closing = ExitStack()
 
-    def run(self, is_random: bool) -> Ledger:
+    def run(self, traits: Traits) -> Ledger:
         with self._closing:
             with self._measured("clean"):
-                if is_random:
+                if traits.is_random:
                     self.context = RandomContext(self.context, self.settings.radii[0])
+                elif traits.mixes_samples:
+                    self.context = WholeBatchContext(self.context, self.settings.radii[0])
                 elif self.context.targeted:  # To be put in its own class is no failure.
                     self.context.spare(self.context.labels == self.ledger.labels)
             self._at_each_radius() if self.eps is not None else self._seek_the_smallest()
@@ -113,7 +117,12 @@ class PoolRun:
     def _stages_of(self, attack: Attack) -> Iterator[PlannedStage]:
         """Each is planned only once those before it have run."""
         context, name, kind = self.context, stages.name_of(attack), stages.kind_of(attack)
-        if attack == stages.DEFAULT and self.settings.protocol == "schedule":
+        is_scheduled = attack == stages.DEFAULT and self.settings.protocol == "schedule"
+        if isinstance(context, WholeBatchContext):
+            given = {name: attack} if attack != stages.DEFAULT else {"autoattack": "autoattack"}
+            for name, each in (whole_batches.DEFAULT_ATTACKS if is_scheduled else given).items():
+                yield PlannedStage(name, "other", partial(self._run_function, each))
+        elif is_scheduled:
             yield from self._default_stages()
         elif attack in (stages.DEFAULT, "autoattack") and isinstance(context, RandomContext):
             yield from random_models.standard_stages(context)

@@ -27,6 +27,7 @@ from robustkernels.engine.classifier import MANY_CALLS, Classifier
 from robustkernels.evaluation import fingerprint
 from robustkernels.evaluation.checks import warnings_from, widest_radii
 from robustkernels.evaluation.chunks import Chunk, ChunkResult, chunks, pools
+from robustkernels.evaluation.fingerprint import Traits
 from robustkernels.evaluation.pool import PoolRun
 from robustkernels.evaluation.report import Report, Samples, Stage
 from robustkernels.evaluation.resume import ChunkStore
@@ -134,7 +135,7 @@ class _Job:
     device: torch.device | None
     ranks: Ranks
     bar: Any
-    is_random: bool = False
+    traits: Traits = Traits()  # noqa: RUF009
     fast_copy: str = "not used: nothing was left to attack"
 
     def run(
@@ -154,7 +155,7 @@ class _Job:
             with self._opened(
                 [Chunk(0, x[: fingerprint.SAMPLES], y[: fingerprint.SAMPLES])]
             ) as context:
-                model, self.is_random = fingerprint.first_look(context)
+                model, self.traits = fingerprint.first_look(context)
             return identity, model
 
         looks = self.ranks.each(look)
@@ -191,7 +192,7 @@ class _Job:
                     results.append(result)
                 self.bar.update(len(chunk.y))
 
-        for pool in pools(unfinished(), start_small=store is not None):
+        for pool in pools(unfinished(), store is not None, self.traits.mixes_samples):
             for chunk, result in zip(pool, self._attack(pool), strict=True):
                 results.append(result)
                 if store:
@@ -212,25 +213,21 @@ class _Job:
             self.bar.update(max(finished - counted, 0))
             counted = max(counted, finished)
 
-        if self.is_random and (self.settings.is_minimal or self.settings.target is not None):
-            raise ValueError(
-                "evaluate: the model is random, so no sample is simply fooled or robust, or has "
-                "a smallest perturbation. Give radii and no target, for its expected accuracy"
-            )
+        self.settings.check_traits(*self.traits)
         with self._opened(pool) as context:
             labels = torch.cat([chunk.y for chunk in pool]).to(context.labels)
-            ledger = PoolRun(context, labels, self.settings, announce).run(self.is_random)
+            ledger = PoolRun(context, labels, self.settings, announce).run(self.traits)
             self.classifier.check_labels(labels)
-            was_missed = not self.is_random and _turns_out_random(context)
+            was_missed = not any(self.traits) and _turns_out_random(context)
             if context.engine.copy_status:
                 self.fast_copy = str(context.engine.copy_status)
         if was_missed:
-            self.is_random = True
+            self.traits = Traits(is_random=True)
             self.bar.update(-counted)
             return self._attack(pool)
         announce("", len(labels))
         protocol = self.settings.record()["protocol"]
-        if self.is_random:
+        if self.traits.is_random:
             protocol = protocol.replace("AutoAttack (standard)", "AutoAttack (rand)")
         results = list(ledger.results(pool, self.settings.examples_kept))
         for result in results:
@@ -258,7 +255,7 @@ class _Job:
                     targeted=settings.target is not None,
                     surrogate=self.surrogate,
                     options=settings.options,
-                    batch_size=settings.batch_size,
+                    batch_size=None if self.traits.mixes_samples else settings.batch_size,
                     **settings.threat_for(indices, x),
                 )
             )

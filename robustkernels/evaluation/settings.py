@@ -98,6 +98,20 @@ class Settings:
         """How many, from the first sample on."""
         return math.inf if self.keep_examples is True else int(self.keep_examples)
 
+    def check_traits(self, is_random: bool, mixes_samples: bool) -> None:
+        is_plain = not self.is_minimal and self.target is None
+        if mixes_samples and (is_random or not is_plain or len(self.radii) > 1):
+            raise ValueError(
+                "evaluate: a sample's logits depend on the rest of its batch, so a batch is "
+                "attacked as a whole. That needs one radius, no target and a model that is not "
+                "random. Or pass batch_size=1 to score each sample alone"
+            )
+        if is_random and not is_plain:
+            raise ValueError(
+                "evaluate: the model is random, so no sample is simply fooled or robust, or has "
+                "a smallest perturbation. Give radii and no target, for its expected accuracy"
+            )
+
     def check_against(self, x: Tensor, samples: int | None) -> None:
         """`x` is the first batch, and `samples` how many there are in all, if that is known."""
         given, bounds = self._given_radii, self.threat.bounds

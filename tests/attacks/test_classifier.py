@@ -221,10 +221,22 @@ def test_a_second_input_stays_with_its_sample(name, by_position):
 @pytest.mark.parametrize(
     "mix", [lambda x: x - 1e-4 * x.mean(), nn.BatchNorm1d(12, track_running_stats=False)]
 )
-def test_evaluation_refuses_a_model_that_mixes_its_samples(mix):
+@pytest.mark.parametrize("attacks", [None, ["bim"]])
+def test_a_model_that_mixes_its_samples_is_scored_in_whole_batches(mix, attacks):
     net = RowwiseNet()
+    model, x = lambda x: net(mix(x)), torch.rand(20, 12)
+
+    def predicted(x):
+        return torch.cat([model(batch).argmax(1) for batch in x.split(8)])
+
+    y = predicted(x)
+    report = evaluate(model, (x, y), eps=0.02, batch_size=8, attacks=attacks, keep_examples=True)
+    assert report.clean_accuracy == 1 and 0 < report.robust_accuracy < 1
+    assert report.is_robust() == (predicted(report.adversarial) == y).tolist()
+    assert (report.adversarial - x).abs().max() <= 0.02
+    assert [warning.split(":")[0] for warning in report.warnings] == ["Mixed batches"]
     with pytest.raises(ValueError, match=r"rest of its batch.*batch_size=1"):
-        evaluate(lambda x: net(mix(x)), batch_for(net, 8, 12), eps=EPS)
+        evaluate(model, (x, y), eps="minimal")
 
 
 @pytest.mark.parametrize("name", ["bim", "pgd", "apgd", "square"])
