@@ -48,16 +48,47 @@ def as_names(names: object) -> list[str] | None:
     return None
 
 
-def labels_of(names: Sequence[str], class_names: Sequence[str]) -> list[int]:
-    """Case and punctuation count only where they tell two classes apart."""
+def fitting_labels(names: Sequence[str], class_names: Sequence[str]) -> list[list[int]]:
+    """For each name. Case and punctuation count only where they tell two classes apart."""
     forms: list[Callable[[str], str]] = [str, _folded, lambda n: re.sub(r"[\W_]+", "", _folded(n))]
     known = defaultdict(list)
     for label, name in enumerate(class_names):
         for form in forms:
             known[form, form(name)].append(label)
+    return [
+        next(filter(None, (known[form, form(name)] for form in forms if form(name))), [])
+        for name in names
+    ]
+
+
+def are_in_place(names: Sequence[str], class_names: Sequence[str]) -> bool:
+    """Whether each name fits the class that has its own label."""
+    return all(n in fits for n, fits in enumerate(fitting_labels(names, class_names)))
+
+
+def goes_on_with(names: Sequence[str], class_names: Sequence[str], outputs: int) -> bool:
+    """Whether data with these names trains a model's own classes further, and not new ones."""
+    fits = fitting_labels(names, class_names)
+    if not any(fits) or len(class_names) > outputs:  # The second, once its last layer is replaced.
+        return False
+    if all(fits):
+        return True
+    keeps_labels = all(label in found for label, found in enumerate(fits) if found)
+    if len(names) == outputs > len(class_names) or (
+        keeps_labels and len(names) >= len(class_names)
+    ):
+        return False
+    others = [name for name, found in zip(names, fits, strict=True) if not found]
+    raise ValueError(
+        f"some of the data's classes are among the model's, {listed(class_names)}, but not "
+        f"{listed(others)}. Rename those; or, to train the data's classes as new ones, give "
+        "--classes sorted (in Python, ImageFolder's classes='sorted' or model.class_names = None)"
+    )
+
+
+def labels_of(names: Sequence[str], class_names: Sequence[str]) -> list[int]:
     labels = []
-    for name in names:
-        fits = next(filter(None, (known[form, form(name)] for form in forms if form(name))), [])
+    for name, fits in zip(names, fitting_labels(names, class_names), strict=True):
         if len(fits) != 1:
             raise ValueError(
                 f"the data's class {name!r} fits {'several' if fits else 'none'} of the classes "

@@ -9,14 +9,25 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, Subset
+from torch.utils.data import (
+    BatchSampler,
+    ChainDataset,
+    ConcatDataset,
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    Subset,
+)
 
 from robustkernels._utils.checks import check_counts
 from robustkernels.data.classes import (
+    are_in_place,
     as_names,
     check_sorted_order_is_clear,
     class_names_of,
+    goes_on_with,
     labels_of,
+    listed,
     preprocessing_of,
 )
 from robustkernels.data.conversion import LABEL_KEYS, Batch, as_batch, collate, unpack
@@ -62,8 +73,8 @@ class DataSource:
             plain = type(data.batch_sampler) is BatchSampler and not data.drop_last
             data = data.sampler if plain and not isinstance(data.dataset, IterableDataset) else None
         elif not self.is_indexed and not isinstance(data, IterableDataset):
-            listed = isinstance(data, list | tuple)
-            return sum(len(unpack(batch)[0]) for batch in data) if listed else None
+            is_list = isinstance(data, list | tuple)
+            return sum(len(unpack(batch)[0]) for batch in data) if is_list else None
         return len(data) if isinstance(data, Sized) else None
 
     @property
@@ -166,25 +177,36 @@ class DataSource:
             return source
         return source.with_classes(names)
 
+    def to_train(self, model: object, outputs: Callable[[Tensor], int]) -> "DataSource":
+        """The data with a model's labels if its classes are the model's, and else as it is.
+
+        Args:
+            model: has ``class_names`` after ``fit`` or a checkpoint.
+            outputs: finds the model's number of classes from a batch of inputs.
+        """
+        own, names = self.class_names, class_names_of(model)
+        if not own or not names or own == names or self.length == 0:
+            return self
+        if getattr(_origin(self.data), "has_given_order", None):
+            return self
+        used, classes = [own[n] for n in self._used_labels()], outputs(next(self.batches(2))[0])
+        return self.with_classes(names) if goes_on_with(used, names, classes) else self
+
     def with_classes(self, class_names: Sequence[str]) -> "DataSource":
         """Labels the samples by their classes' names. Data without names stays as it is.
 
         Args:
             class_names: the name of each new label.
         """
-        own, origin = self.class_names, _origin(self.data)
+        own = self.class_names
         if own is None or own == list(class_names):
             return self
-        used = list(range(len(own)))  # An empty folder may have any name.
-        if isinstance(origin, ImageFolder) and self._labels is None:
-            used = sorted({label for _, label in origin.files})
-        elif isinstance(self.data, ImageSet):
-            used = self.data.labels.unique().tolist()
-        labels = torch.full((len(own),), -1)
+        used, labels = self._used_labels(), torch.full((len(own),), -1)
         labels[used] = torch.tensor(labels_of([own[n] for n in used], class_names))
         if isinstance(data := self.data, ImageSet):
             relabelled = labels.to(data.labels.device)[data.labels]
-            return DataSource(ImageSet(data.images, relabelled, class_names, data.preprocessing))
+            data = ImageSet(data.images, relabelled, class_names, data.preprocessing)
+            return DataSource(data, self.dtype)
         chained = labels if self._labels is None else labels[self._labels]
         return self._with(_labels=chained, class_names=list(class_names))
 
@@ -234,6 +256,15 @@ class DataSource:
         changed = copy.copy(self)
         vars(changed).update(changes)
         return changed
+
+    def _used_labels(self) -> list[int]:
+        """Those that samples may have. An empty folder may have any name."""
+        if isinstance(self.data, ImageSet):
+            return self.data.labels.unique().tolist()
+        parts = _parts(self.data)
+        if self._labels is None and all(isinstance(part, ImageFolder) for part in parts):
+            return sorted({label for part in parts for _, label in part.files})
+        return list(range(len(self.class_names or ())))
 
     def _relabelled(self, batch: Batch) -> Batch:
         x, y = batch
@@ -293,10 +324,25 @@ def _is_sample(item: Any, data: Any) -> bool:
     return labels == (1,) and isinstance(data, Dataset) and len(x.shape) == 3
 
 
+def _parts(data: Any) -> list[Any]:
+    """The data sets inside torch's wrappers."""
+    if isinstance(data, ConcatDataset | ChainDataset) and isinstance(data.datasets, list | tuple):
+        return [part for joined in data.datasets for part in _parts(joined)] or [data]
+    return _parts(data.dataset) if isinstance(data, DataLoader | Subset) else [data]
+
+
 def _origin(data: Any) -> Any:
-    while isinstance(data, DataLoader | Subset):
-        data = data.dataset
-    return data
+    """The part whose class names hold for all of the data."""
+    named = [(part, _class_names(part) or []) for part in _parts(data)]
+    origin, names = max(named, key=lambda pair: len(pair[1]))
+    for _, other in named:
+        if other != names and not are_in_place(other, names):
+            raise ValueError(
+                f"the data joins sets that number their classes differently: {listed(names)}; and "
+                f"{listed(other)}. Give each the same list as ImageFolder's classes=, in the "
+                "order of the model's outputs"
+            )
+    return origin
 
 
 def _class_names(data: Any) -> list[str] | None:

@@ -116,3 +116,13 @@ def test_arrays_of_any_layout_are_copied():
 def test_bad_data_is_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_joined_sets_keep_their_class_names_or_are_refused():
+    first, both = ImageSet(X[:1], [0], ["Bee"]), ImageSet(X[:2], [0, 1], ["bee", "cow"])
+    model = torch.nn.Identity()
+    model.class_names = ["ant", "bee", "cow"]
+    joined = DataLoader(Subset(first + (both + Subset(both, [1])), range(4)), 3)
+    assert next(DataSource(joined).matched_to(model, 3).batches(9))[1].tolist() == [1, 1, 2, 2]
+    with pytest.raises(ValueError, match="number their classes differently: bee, cow; and cow"):
+        DataSource(both + ImageSet(X[:1], [0], ["cow"]))

@@ -328,3 +328,48 @@ def test_class_names_reach_the_checkpoints_and_the_validation_data(tmp_path):
     assert fit(model, data, epochs=20, lr=0.01, **options)[-1].validation_accuracy == 1
     for trained in (model, load_checkpoint(tmp_path / "run/best.safetensors").model):
         assert (trained.class_names, trained.preprocessing) == (["cat", "dog"], data.preprocessing)
+
+
+def named(*names):
+    """Each row is the one-hot code of its class among ant, bee and cow."""
+    x = torch.tensor([[float(n.lower() == k) for k in ("ant", "bee", "cow")] for n in names])
+    return rk.data.ImageSet(x, range(len(names)), names)
+
+
+def knowing_animals(outputs=3):
+    model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, outputs))
+    for layer in model:
+        nn.init.eye_(layer.weight), nn.init.zeros_(layer.bias)
+    model.class_names = ["ant", "bee", "cow"]
+    return model
+
+
+@pytest.mark.parametrize("names", [("bee", "cow"), ("Cow", "ant", "bee")])
+@pytest.mark.parametrize("through", ["itself", "a loader", "its teacher"])
+def test_fine_tuning_keeps_the_labels_of_known_classes(names, through):
+    model, data, method = knowing_animals(), named(*names), None
+    if through == "its teacher":
+        method, model.class_names = InformationBottleneck(model, eps=0.01), None
+    given = DataLoader(data + data, 4) if through == "a loader" else data
+    (epoch,) = fit(model, given, method=method, validation=data)
+    assert model.class_names == ["ant", "bee", "cow"]
+    assert epoch.validation_accuracy == 1 and epoch.loss < 0.6
+
+
+@pytest.mark.parametrize(
+    ("names", "outputs"),
+    [("dog eel", 3), ("bee cow", 2), ("ant bee dog", 3), ("ape bat cow bee", 4)],
+)
+def test_new_classes_replace_a_models_names(names, outputs):
+    fit(model := knowing_animals(outputs), named(*names.split()))
+    assert model.class_names == names.split()
+
+
+@pytest.mark.parametrize("names", ["bee cow dog", "ant cows"])
+def test_partly_known_classes_are_refused_until_that_is_settled(names):
+    model, data = knowing_animals(), named(*names.split())
+    with pytest.raises(ValueError, match=r"but not (dog|cows)\. .*class_names = None"):
+        fit(model, data)
+    model.class_names = None
+    fit(model, data)
+    assert model.class_names == names.split()

@@ -40,7 +40,10 @@ class Setup:
         if options.replay and not replay.can_capture(self.device):
             raise ValueError(f"fit: replay needs a CUDA device, but the model is on {self.device}")
         dtype = next(w.dtype for w in model.parameters() if w.requires_grad)
-        source, self.held_out = hold_out(DataSource(data, dtype), options.validation, self.device)
+        source = self._with_known_labels(DataSource(data, dtype))
+        source, self.held_out = hold_out(source, options.validation, self.device)
+        if self.held_out and not source.class_names:
+            self.held_out = self._with_known_labels(self.held_out)
         self.loader = Loader(
             source, options.batch_size, ranks, options.seed, self.device, options.workers
         )
@@ -109,11 +112,25 @@ class Setup:
         found |= {name: getattr(options, name) for name in names}
         return self.identities(found)
 
+    def _with_known_labels(self, source: DataSource) -> DataSource:
+        """Classes that the model knows, or the teacher that it starts from, keep their labels."""
+        method = self.options.method
+        teacher = (
+            getattr(method, "teacher", None) if getattr(method, "from_teacher", True) else None
+        )
+        for owner in (teacher, self.network):
+            if (matched := source.to_train(owner, self._count_classes)) is not source:
+                return matched
+        return source
+
+    def _count_classes(self, x: Tensor) -> int:
+        with Classifier(self.network, "fit").lent() as classifier:
+            return classifier.predict(x.to(self.device))[0].shape[1]
+
     def _rehearse(self, source: DataSource, batch: Batch) -> tuple[Tensor, int]:
         """Finds on two images what would fail late, or on a GPU without a message."""
         x, y = (tensor[:2].to(self.device) for tensor in batch)
-        with Classifier(self.network, "fit").lent() as classifier:
-            classes = classifier.predict(x)[0].shape[1]
+        classes = self._count_classes(x)
         check_labels(source.data.labels if isinstance(source.data, ImageSet) else batch[1], classes)
         if isinstance(attack := self.options.method.attack, Adversary):
             attack(self.network, x, y)  # At the whole radius, which a ramp reaches late.
