@@ -15,8 +15,14 @@ from torch.utils.data import (
     ConcatDataset,
     DataLoader,
     Dataset,
+    DistributedSampler,
     IterableDataset,
+    RandomSampler,
+    SequentialSampler,
     Subset,
+    SubsetRandomSampler,
+    TensorDataset,
+    default_collate,
 )
 
 from robustkernels._utils.checks import check_counts
@@ -36,6 +42,7 @@ from robustkernels.data.image_folder import ImageFolder
 from robustkernels.data.image_set import ImageSet, Splits, split_indices
 
 _MOST_WORKERS = 8
+_PLAIN_SAMPLERS = (SequentialSampler, RandomSampler, SubsetRandomSampler, DistributedSampler)
 
 
 class DataSource:
@@ -92,12 +99,32 @@ class DataSource:
         """
         check_counts("data", 1, batch_size=size)
         if isinstance(self.data, ImageSet):
-            return (self.data[start : start + size] for start in range(0, len(self.data), size))
+            starts = range(0, len(self.data), size)
+            return (self._relabelled(self.data[start : start + size]) for start in starts)
         if not self.is_indexed:
             return _with_own_generator(_recut(self.own_batches(size), size))
         rows = range(len(self.data))
         cuts = [rows[start : start + size] for start in rows[::size]]
         return _with_own_generator(self.take(cuts, workers, pin_memory))
+
+    def batches_in_memory(self, size: int) -> Iterator[Batch]:
+        """All samples that are held as tensors, and none of data that is made as it is read.
+
+        Args:
+            size: of the batches, unless the data is a list of batches.
+        """
+        data = self.data
+        if type(data) is DataLoader and data.collate_fn is default_collate:
+            sampler = getattr(data.batch_sampler, "sampler", None)
+            if type(sampler) in _PLAIN_SAMPLERS and _is_indexed(data := data.dataset):
+                data = Subset(data, sampler.indices) if hasattr(sampler, "indices") else data
+                yield from self._with(data=data, is_indexed=True).batches_in_memory(size)
+        elif isinstance(data, list | tuple) and not self.is_indexed:
+            yield from self.own_batches(size)
+        elif self.is_indexed and all(
+            isinstance(part, ImageSet) or type(part) is TensorDataset for part in _parts(data)
+        ):
+            yield from self.batches(size)
 
     def loading_for(
         self, device: torch.device | None, workers: int | None = None

@@ -12,7 +12,7 @@ from PIL import Image
 from torch import nn
 from torch.nn.utils import parametrizations
 from torch.optim import SGD, lr_scheduler
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, TensorDataset
 
 import robustkernels as rk
 from robustkernels.models import load_checkpoint
@@ -373,3 +373,41 @@ def test_partly_known_classes_are_refused_until_that_is_settled(names):
     model.class_names = None
     fit(model, data)
     assert model.class_names == names.split()
+
+
+class Streamed(TensorDataset):
+    """A subclass may make its samples as they are read."""
+
+
+FORMS = {
+    "pair": lambda x, y: (x, y),
+    "subset": lambda x, y: Subset(TensorDataset(x, y) + rk.data.ImageSet(x, y), range(20, 40)),
+    "loader": lambda x, y: DataLoader(TensorDataset(x, y), 4),
+    "streamed": lambda x, y: DataLoader(Streamed(x, y), 4),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("role", ["data", "validation"])
+@pytest.mark.parametrize("fault", ["label", "value"])
+def test_a_late_fault_in_the_data_leaves_nothing_behind(form, role, fault, linear, tmp_path):
+    def arguments(model):
+        options = scheduled(model, partial(in_sequence, milestone=2))
+        return dict(model=model, data=(X, Y), method=FastAT(0.1), batch_size=4, **options)
+
+    x, y, steps = X.clone(), Y.clone(), []
+    (y if fault == "label" else x)[-1] = 10
+    twin, options = copy.deepcopy(linear), arguments(linear)
+    options["optimizer"].register_step_post_hook(lambda *_: steps.append(1))
+    with pytest.raises(ValueError, match=r"labels span|bounds"):
+        fit(out=tmp_path / "run", **options | {role: FORMS[form](x, y)})
+    assert not contents(tmp_path) and bool(steps) == (form == "streamed")
+    for each in (options | dict(out=tmp_path / "run"), arguments(twin)):
+        fit(**each | {role: FORMS[form](X, Y)})
+    assert_same_weights(linear, twin)
+
+
+def test_samples_that_a_loader_never_draws_are_not_checked(linear):
+    data = TensorDataset(X, Y.where(Y < 9, -1))
+    (epoch,) = fit(linear, DataLoader(data, 4, sampler=SubsetRandomSampler(range(8))))
+    assert epoch.images == 8

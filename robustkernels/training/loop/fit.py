@@ -60,7 +60,7 @@ def _train(model: nn.Module, setup: Setup) -> list[Epoch]:
     frozen, folder = frozen_layers(network, optimizer), None
     acceleration.reuse_freed_memory()
     with ExitStack() as stack:
-        undo = stack.enter_context(Undo(network, options.method, optimizer))
+        undo = stack.enter_context(Undo(network, options.method, optimizer, options.scheduler))
         with setup.ranks.failing_together():
             scheduler = options.scheduler
             if setup.schedule is not None:

@@ -10,7 +10,8 @@ from robustkernels._utils.distributed import Ranks
 from robustkernels._utils.identity import check_same, digest, identity_of
 from robustkernels._utils.modules import device_of, unwrap_model
 from robustkernels._utils.seeds import seed_for, seeded
-from robustkernels.data import Data, DataSource, ImageSet
+from robustkernels.attacks import ThreatModel
+from robustkernels.data import Augment, Data, DataSource
 from robustkernels.data.conversion import Batch
 from robustkernels.engine import replay
 from robustkernels.engine.classifier import Classifier
@@ -24,6 +25,7 @@ from robustkernels.training.methods.passes import logits_model
 from robustkernels.training.schedules import make_optimizer
 
 _DEFAULT_RATE = 1e-3
+_VALUES_AT_ONCE = 1 << 22
 
 
 class Setup:
@@ -128,11 +130,20 @@ class Setup:
             return classifier.predict(x.to(self.device))[0].shape[1]
 
     def _rehearse(self, source: DataSource, batch: Batch) -> tuple[Tensor, int]:
-        """Finds on two images what would fail late, or on a GPU without a message."""
+        """Finds now what would fail late, or on a GPU without a message."""
         x, y = (tensor[:2].to(self.device) for tensor in batch)
         classes = self._count_classes(x)
-        check_labels(source.data.labels if isinstance(source.data, ImageSet) else batch[1], classes)
-        if isinstance(attack := self.options.method.attack, Adversary):
+        attack, threat = self.options.method.attack, None
+        # A user's own augmentation may bring the inputs within the bounds.
+        is_as_given = source is self.held_out or isinstance(self.options.augment, Augment | None)
+        if isinstance(attack, Adversary) and is_as_given:
+            threat = ThreatModel(bounds=attack.bounds)
+        for inputs, labels in source.batches_in_memory(1 + _VALUES_AT_ONCE // x.numel()):
+            check_labels(labels, classes)
+            if threat:
+                threat.around(inputs, None, type(attack).__name__)
+        check_labels(batch[1], classes)
+        if isinstance(attack, Adversary):
             attack(self.network, x, y)  # At the whole radius, which a ramp reaches late.
         return x, classes
 

@@ -50,7 +50,7 @@ class TrainingLoop:
         self._looks_at_epochs = any(
             self.ranks.gather(bool(self.validator or self.options.on_epoch))
         )
-        self._batch_size = setup.batch_size
+        self._batch_size, self._is_new = setup.batch_size, not self._done
         self._recent: list[Batch] = []  # To judge a run that has no validation data.
 
     def run(self) -> None:
@@ -62,8 +62,12 @@ class TrainingLoop:
         bar = tqdm(desc=label, total=total, initial=self._done, unit="batch", disable=hidden)
         with bar, closing(self.step):
             while not self._is_over():
-                self._train_epoch(bar)
-                self._close_epoch()
+                with self.undo.refusing_bad_data(self._is_new and self._epoch == 1):
+                    self._train_epoch(bar)
+                    self._check_weights()
+                    self.undo.has_begun = True
+                    scores = self.validator(self.state.final_model) if self.validator else Scores()
+                self._close_epoch(scores)
                 bar.set_postfix_str(self._status(self.state.history[-1].loss, closed=True))
         best = self.state.best_weights if self.options.keep == "best" else None
         self.state.model.load_state_dict(best or self.state.final_model.state_dict())
@@ -161,12 +165,9 @@ class TrainingLoop:
             f"check the data for NaN, or lower the learning rate{kept}"
         )
 
-    def _close_epoch(self) -> None:
-        self._check_weights()
-        self.undo.has_begun = True
+    def _close_epoch(self, scores: Scores) -> None:
         state, totals, attack = self.state, self.state.totals, self.method.attack
         self.undo.keep_weights()
-        scores = self.validator(state.final_model) if self.validator else Scores()
         fraction = self._fraction_of_eps(self._done)
         record = Epoch(
             epoch=self._epoch,
