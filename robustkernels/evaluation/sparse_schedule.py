@@ -28,27 +28,31 @@ class _Round(NamedTuple):
 
 _FIRST_STEPS, _TARGETED_STEPS = 10, 30
 _SCREENING_STEPS = (8, 8, 8, 4, 4, 4, 4, 4, 4)  # For each target class, the nearest first.
-# A model that was hardened against Linf needs strong noise, and others only a little.
+# A model that was hardened against Linf needs strong noise, and an ordinary one hardly any.
 _FAINT, _MILD, _STRONG = (Annealing(3, 3, blur) for blur in (0.04, 0.12, 0.35))
-_NARROW, _POLISH = Annealing(5, 1, 0.5), Annealing(1, 1.5, 0.03)
+_SHARP, _NARROW, _POLISH = Annealing(8, 3, 0.004), Annealing(5, 1, 0.5), Annealing(1, 1.5, 0.03)
 _RESTARTS = [
     _Round(_STRONG, 20, 2.0),
     _Round(_MILD, 20, 0.6),
+    _Round(_SHARP, 25, 0.45, (0, 1)),
     _Round(_NARROW, 20, 0.5, (0, 1)),
     _Round(_FAINT, 25, 0.35, (0, 1, 2)),
     _Round(_STRONG, 30, 0.35, (0, 1, 2, 3)),
     _Round(_POLISH, 25, 0.2, is_warm=True),
+    _Round(_SHARP, 60, 0.2, (0, 1)),
     _Round(_MILD, 50, 0.15, (0, 1)),
     _Round(_STRONG, 60, 0.12, (0, 1)),
     _Round(_FAINT, 60, 0.08, (0, 1)),
-    *[_Round(_MILD, 100, 0.05), _Round(_POLISH, 50, 0.05, is_warm=True)] * 2,
+    *[_Round(_SHARP, 80, 0.1), _Round(_MILD, 80, 0.05), _Round(_POLISH, 50, 0.05, is_warm=True)]
+    * 2,
 ]
 _SIGMA_ZERO_STEPS, _SIGMA_ZERO_GAP = 200, 0.3
 # The random search's legs, as places in its schedule. A sample goes on to the next leg while so
 # many more like the last would close its gap.
 _LEGS, _LEGS_IN_REACH = (0, 100, 300, 700, 1500, 3000, 5000), 10
 _LEAST_BLIND_QUERIES = 1500  # Without a gradient, no sample stops before these.
-_MUCH_HIDDEN, _FRESH_QUERIES = 0.2, 2000
+# In L0, a sample on which gradients have misled gets a whole search for each gap that it is below.
+_MUCH_HIDDEN, _FRESH_GAPS = 0.2, (2.0, 0.25, 0.12)
 _STEPS_ON_MEANS, _DRAWS = 40, 4
 
 
@@ -159,14 +163,12 @@ class SparseSchedule:
                 self.tracker.record(Outcome(*map(torch.cat, zip(*outcomes, strict=True))))
 
     def _search(self) -> None:
+        self._search_from_the_best()
+        if self.context.region.norm.counts:
+            self._search_afresh()
+
+    def _search_from_the_best(self) -> None:
         context, tracker, samples = self.context, self.tracker, self._remaining()
-        # In L0, where gradients have misled, a search that owes them nothing often does better.
-        misled = samples[self._hidden[samples] > _MUCH_HIDDEN]
-        if context.region.norm.counts and len(misled):
-            start, queries = patterned_start(context, misled, "fresh"), range(_FRESH_QUERIES)
-            tracker.record(
-                square_from(context, misled, start, context.objective(), queries, "fresh")
-            )
         for first, last in itertools.pairwise(_LEGS):
             if not len(samples := samples[context.is_remaining()[samples]]):
                 return
@@ -180,3 +182,14 @@ class SparseSchedule:
             if self.has_gradients or last >= _LEAST_BLIND_QUERIES:
                 gaps = tracker.gap(samples)
                 samples = samples[gaps < _LEGS_IN_REACH * (before - gaps)]
+
+    def _search_afresh(self) -> None:
+        context, tracker = self.context, self.tracker
+        for widest_gap in _FRESH_GAPS:
+            samples, purpose = self._remaining(), ("fresh", widest_gap)
+            is_chosen = (self._hidden[samples] > _MUCH_HIDDEN) & (tracker.gap(samples) < widest_gap)
+            if len(samples := samples[is_chosen]):
+                start, margin = patterned_start(context, samples, purpose), context.objective()
+                tracker.record(
+                    square_from(context, samples, start, margin, range(_LEGS[-1]), purpose)
+                )
