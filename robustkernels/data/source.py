@@ -117,7 +117,8 @@ class DataSource:
         if type(data) is DataLoader and data.collate_fn is default_collate:
             sampler = getattr(data.batch_sampler, "sampler", None)
             if type(sampler) in _PLAIN_SAMPLERS and _is_indexed(data := data.dataset):
-                data = Subset(data, sampler.indices) if hasattr(sampler, "indices") else data
+                every = range(len(getattr(sampler, "data_source", data)))
+                data = Subset(data, getattr(sampler, "indices", every))
                 yield from self._with(data=data, is_indexed=True).batches_in_memory(size)
         elif isinstance(data, list | tuple) and not self.is_indexed:
             yield from self.own_batches(size)
