@@ -240,6 +240,8 @@ CHANGES = {
         method=Standard(loss=lambda z, y: z.mean() + n * next(m.parameters()).norm())
     ),
     "augment": lambda m, n: dict(augment=partial(torch.div, other=n)),
+    "batch_size of a loader": lambda m, n: dict(data=DataLoader(TensorDataset(X, Y), 10 + n)),
+    "0.mean": lambda m, n: dict(model=nn.Sequential(rk.models.Normalize(n / 4, 1), m)),
     "model": lambda m, n: dict(model=nn.Sequential(m, (nn.ReLU(), nn.Tanh())[n - 1])),
 }
 
@@ -411,3 +413,29 @@ def test_samples_that_a_loader_never_draws_are_not_checked(linear):
     data = TensorDataset(X, Y.where(Y < 9, -1))
     (epoch,) = fit(linear, DataLoader(data, 4, sampler=SubsetRandomSampler(range(8))))
     assert epoch.images == 8
+
+
+class Scaled(nn.Module):
+    def __init__(self, scale, seed):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.body, self.head = nn.Linear(64, 8).requires_grad_(False), nn.Linear(8, 10)
+        self.register_buffer("scale", torch.tensor(scale), persistent=False)
+        self.register_buffer("calls", torch.zeros(()), persistent=False)
+
+    def forward(self, x):
+        self.calls += self.training
+        return self.head(self.body(x.flatten(1) * self.scale))
+
+
+def test_a_resume_notices_what_the_run_does_not_train(tmp_path):
+    resume = partial(fit, data=(X, Y), out=tmp_path, resume=True)
+    resume(first := Scaled(1.0, seed=0))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*other values")
+        resume(first), resume(Scaled(1.0, seed=0))
+    with pytest.raises(ValueError, match="other values in scale, which no checkpoint holds"):
+        resume(Scaled(0.2, seed=0))
+    with pytest.warns(UserWarning, match="other values in body.weight, body.bias, which it does"):
+        resume(redrawn := Scaled(1.0, seed=1))
+    assert_same_weights(redrawn, first)

@@ -16,6 +16,12 @@ from robustkernels._utils.files import Location, replacing
 from robustkernels._utils.identity import check_same
 from robustkernels._utils.modules import copy_model
 from robustkernels.models import load_checkpoint, save_checkpoint
+from robustkernels.training.loop.constants import (
+    Digests,
+    check_constants,
+    check_normalisation,
+    constants_of,
+)
 from robustkernels.training.loop.packing import pack, unpack
 from robustkernels.training.loop.run_identity import RunIdentity
 from robustkernels.training.loop.state import State
@@ -57,6 +63,7 @@ class RunFolder:
     def __init__(self, path: Location, identity: RunIdentity, ranks: Ranks) -> None:
         self.path, self._ranks = Path(path).expanduser(), ranks
         self._identity, self._settings = identity, {} if ranks.rank else identity.record()
+        self._constants: Digests | None = None
 
     @contextmanager
     def opened(self, state: State, resume: bool, has_begun: Callable[[], bool]) -> Iterator[None]:
@@ -98,18 +105,22 @@ class RunFolder:
         return saved
 
     def _read(self, state: State) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        path = self.path / LAST
+        path, describe = self.path / LAST, f"fit: the run in {self.path}"
         # A copy takes the weights, so that a refused checkpoint leaves the caller's model alone.
         model, metadata, extra = load_checkpoint(path, copy_model(state.final_model))
         record = metadata.get("training", {})
         if record.get("version") not in (1, _VERSION) or "state" not in record:
             raise ValueError(f"fit: {path} holds no training state of version 1 or {_VERSION}")
         if record["version"] == 1:
-            self._identity.check_version_1(record["settings"], f"fit: the run in {self.path}")
+            self._identity.check_version_1(record["settings"], describe)
         else:
-            check_same(record["settings"], self._settings, f"fit: the run in {self.path}")
+            check_same(record["settings"], self._settings, describe)
         weights = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
-        return weights, unpack(record["state"], extra)
+        saved, self._constants = unpack(record["state"], extra), record.get("constants")
+        check_normalisation(state.model, saved["unaveraged"] or weights, describe)
+        has_trained = bool(saved["history"] or saved["tally"]["batches"])
+        check_constants(state, self._constants or {}, has_trained, describe)
+        return weights, saved
 
     def _write(self, state: State, as_best: bool) -> None:
         record = {"version": _VERSION, "settings": self._settings}
@@ -125,7 +136,9 @@ class RunFolder:
             about = record | {"epoch": asdict(state.history[-1])}
             save(self.path / BEST, metadata={"training": about})
         extra: dict[str, Tensor] = {}
+        self._constants = constants_of(state, self._constants)
         about = record | {"state": pack(state.state_dict(), "training", extra)}
+        about["constants"] = self._constants
         save(self.path / LAST, metadata={"training": about}, extra=extra)
         self._write_metrics(state)
 

@@ -6,6 +6,7 @@ from dataclasses import fields
 from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader, IterableDataset
 
 from robustkernels._utils.identity import check_same, identity_of
 from robustkernels.data import ImageSet
@@ -27,7 +28,7 @@ class RunIdentity:
         """As JSON. A model's first weights do not count, as a checkpoint replaces them."""
         given = {f.name: getattr(self.options, f.name) for f in fields(FitOptions) if f.compare}
         if not self.loader.source.is_indexed:
-            given["batch_size"] = f"{len(self.loader)} batches"
+            given["batch_size"] = self._own_batches()
         given |= dict(
             lr=self._rates(),
             schedule=self.schedule,
@@ -55,6 +56,16 @@ class RunIdentity:
         for name, value in (("method", options.method), ("augment", options.augment)):
             wanted[name] = saved[name] if _is_described(value, saved[name]) else repr(value)
         check_same(saved, identity_of(wanted), describe)
+
+    def _own_batches(self) -> str:
+        data, described = self.loader.source.data, f"{len(self.loader)} batches"
+        if isinstance(data, DataLoader):
+            size, sampler = (
+                getattr(data.batch_sampler, n, None) for n in ("batch_size", "sampler")
+            )
+            return f"{described} of {size} from a {type(sampler).__name__}" if size else described
+        is_cut_by_fit = isinstance(data, IterableDataset)
+        return f"{described} of {self.options.batch_size}" if is_cut_by_fit else described
 
     def _rates(self) -> list[float]:
         return [float(g.get("initial_lr", g["lr"])) for g in self.optimizer.param_groups]
