@@ -36,6 +36,9 @@ def digest(*tensors: Tensor | np.ndarray) -> str:
         total.update(f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}".encode())
         if isinstance(tensor, np.ndarray):
             total.update(np.ascontiguousarray(tensor).reshape(-1).view(np.uint8).data)
+        elif tensor.is_sparse or tensor.is_sparse_csr:  # Dense, it might not fit in memory.
+            entries = tensor.detach().to_sparse_coo().coalesce()
+            total.update(digest(entries.indices(), entries.values()).encode())
         elif not tensor.is_meta:
             dense = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
             rows = torch.atleast_1d(dense)

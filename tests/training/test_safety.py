@@ -439,3 +439,20 @@ def test_a_resume_notices_what_the_run_does_not_train(tmp_path):
     with pytest.warns(UserWarning, match="other values in body.weight, body.bias, which it does"):
         resume(redrawn := Scaled(1.0, seed=1))
     assert_same_weights(redrawn, first)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_a_sparse_buffer_trains_as_a_dense_one(layout, tmp_path):
+    class Mixing(nn.Linear):
+        def forward(self, x):
+            return super().forward((self.links @ x.flatten(1).T).T)
+
+    def losses(links, **options):
+        torch.manual_seed(0)
+        model = Mixing(64, 10)
+        model.register_buffer("links", links, persistent="out" not in options)
+        return [epoch.loss for epoch in fit(model, (X, Y), epochs=2, validation=4, **options)]
+
+    sparse, expected = torch.eye(64).to_sparse(layout=layout), pytest.approx(losses(torch.eye(64)))
+    assert losses(sparse) == expected and losses(sparse, out=tmp_path) == expected

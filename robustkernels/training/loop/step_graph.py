@@ -23,7 +23,12 @@ def layout_of(model: nn.Module) -> list[object]:
     """What a graph takes for granted: where the tensors lie, which are trained, and the modes."""
     tensors = itertools.chain(model.parameters(), model.buffers())
     modes = (module.training for module in model.modules())
-    return [*((tensor.data_ptr(), tensor.requires_grad) for tensor in tensors), *modes]
+    return [*((_address(tensor), tensor.requires_grad) for tensor in tensors), *modes]
+
+
+def _address(tensor: Tensor) -> int:
+    """A sparse tensor has no single storage."""
+    return tensor.data_ptr() if tensor.layout == torch.strided else id(tensor)
 
 
 class _Update(NamedTuple):
