@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from robustkernels._utils import bytecode
-from robustkernels._utils.modules import unwrap_model
+from robustkernels._utils.modules import SET_APART, unwrap_model
 from robustkernels._utils.torch_private import hooks_of
 
 _LONGEST = 4000  # Characters of JSON. A longer identity becomes its digest.
@@ -219,7 +219,13 @@ class _Describer:
         return [self.describe(type(layer)), self._attributes(layer, names), hooks]
 
 
-_OF_EVERY_MODULE = {*vars(nn.Module()), "_compiled_call_impl", "class_names", "preprocessing"}
+_OF_EVERY_MODULE = {
+    *vars(nn.Module()),
+    "_compiled_call_impl",
+    "class_names",
+    "preprocessing",
+    SET_APART,
+}
 
 
 def _layers(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:

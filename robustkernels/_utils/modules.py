@@ -14,6 +14,8 @@ from robustkernels._utils.torch_private import compiled_original, has_hooks
 Model = Callable[[Tensor], Any]
 Wrapped = TypeVar("Wrapped", bound=Callable[..., Any])
 
+SET_APART = "_is_set_apart"  # An attribute of the layers that a user keeps in eval mode for `fit`.
+
 
 def unwrap_model(model: Wrapped) -> Wrapped:
     """The module inside DataParallel, DistributedDataParallel or torch.compile.

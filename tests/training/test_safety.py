@@ -456,3 +456,15 @@ def test_a_sparse_buffer_trains_as_a_dense_one(layout, tmp_path):
 
     sparse, expected = torch.eye(64).to_sparse(layout=layout), pytest.approx(losses(torch.eye(64)))
     assert losses(sparse) == expected and losses(sparse, out=tmp_path) == expected
+
+
+def test_a_layer_in_eval_mode_stays_frozen_in_later_runs_until_it_is_thawed(batch):
+    model = with_batch_norm()
+    model[0][1].eval()
+    model[2].requires_grad_(False)
+    fit(model, batch)
+    fit(model := copy.deepcopy(model).requires_grad_(), batch)
+    assert not model[0][1].running_mean.any() and model[2].running_mean.any()
+    fit(model.train(), batch)
+    fit(model, batch)
+    assert model[0][1].num_batches_tracked == 2

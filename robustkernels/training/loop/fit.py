@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from robustkernels._utils.distributed import joined_ranks
-from robustkernels._utils.modules import device_of, set_mode
+from robustkernels._utils.modules import device_of
 from robustkernels._utils.seeds import seed_for, seeded
 from robustkernels._utils.settings import with_keywords_of
 from robustkernels.data import Data
@@ -16,7 +16,7 @@ from robustkernels.engine.layout import channels_last_pays
 from robustkernels.training.averaging import WeightAverage
 from robustkernels.training.loop import acceleration
 from robustkernels.training.loop.folder import RunFolder
-from robustkernels.training.loop.frozen import frozen_layers, in_train_mode
+from robustkernels.training.loop.frozen import frozen_layers, in_train_mode, leave_in_eval_mode
 from robustkernels.training.loop.options import FitOptions
 from robustkernels.training.loop.parallel import in_parallel
 from robustkernels.training.loop.run_identity import RunIdentity
@@ -85,5 +85,5 @@ def _train(model: nn.Module, setup: Setup) -> list[Epoch]:
         if value and isinstance(held, list | tuple | dict | None):
             vars(network)[name] = value
     optimizer.zero_grad()
-    set_mode(model, False)
+    leave_in_eval_mode(model, frozen)
     return state.history
