@@ -25,8 +25,10 @@ _USUAL_KEYS = (
     "weights",
 )
 _WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:module|_orig_mod)\.")
-# A model may have these without the file: its input normalisation, and BatchNorm's counter.
+# A model may have these buffers without the file: its input normalisation, and BatchNorm's counter.
 _OPTIONAL = re.compile(r"(.*\.)?(mean|std|num_batches_tracked)")
+# A file may have these without the model: what a training module holds beside its network.
+_BESIDE = re.compile(r"(\w+_)?(criterion|loss|losses|metrics?|(class|pos)_weights?)(_\w+)?(\..+)?")
 
 
 def read_torch_file(path: Location, key: str | None) -> dict[str, Any]:
@@ -65,11 +67,13 @@ def read_torch_file(path: Location, key: str | None) -> dict[str, Any]:
 def fill(model: nn.Module, weights: Mapping[str, Any], path: Location) -> None:
     """Loads ``weights`` under the model's own names. After a mismatch, the model is as it was."""
     before = copy.deepcopy(model.state_dict())
-    names = _own_names(weights, before)
+    if not any(_BESIDE.fullmatch(without_wrappers(name)) for name in before):
+        weights = {k: v for k, v in weights.items() if not _BESIDE.fullmatch(without_wrappers(k))}
+    names, buffers = _own_names(weights, before), dict(model.named_buffers(remove_duplicate=False))
     renamed = {names[name]: value for name, value in weights.items()}
     try:
         missing, unexpected = model.load_state_dict(renamed, strict=False)
-        missing = [name for name in missing if not _OPTIONAL.fullmatch(name)]
+        missing = [name for name in missing if not (name in buffers and _OPTIONAL.fullmatch(name))]
         problems = [
             f"{what} {listed(found, 2)}"
             for what, found in (("the file lacks", missing), ("the model lacks", unexpected))

@@ -23,6 +23,7 @@ SAVED = {
     "bare": lambda w: w,
     "wrapped twice": lambda w: {"net": prefixed("module._orig_mod.", w), "acc": torch.tensor(0.9)},
     "lightning": lambda w: {"state_dict": prefixed("model.", w), "loops": {"a": torch.ones(1)}},
+    "lightning with a loss": lambda w: prefixed("model.", w) | {"criterion.weight": torch.ones(10)},
     "script": lambda w: {"model": w, "args": argparse.Namespace(lr=1), "best": np.float64(1)},
     "unusual key": lambda w: {"classifier": w, "optimizer": {"state": {0: {"step": X}}}},
     "no counters": lambda w: {k: v for k, v in w.items() if "num_batches" not in k},
@@ -47,6 +48,7 @@ def test_weights_load_as_others_save_them(form, front, tmp_path):
         (lambda: nn.Sequential(Normalize(0, 2), network()).state_dict(), "the model lacks 0.mean"),
         (lambda: dict(list(network().state_dict().items())[:-1]), "file lacks classifier.2.bias"),
         (lambda: {"a": network().state_dict(), "b": {"w": X}}, "choose one with --weights-key"),
+        (lambda: prefixed("model.", network().state_dict()) | {"head.bias": X}, "model lacks"),
         (network, "could run code"),
         (lambda: [X], "holds no state dict"),
     ],
@@ -66,3 +68,11 @@ def test_a_key_chooses_among_state_dicts(tmp_path):
     torch.save({"model": plain.state_dict(), "ema": averaged.state_dict()}, tmp_path / "w.pt")
     assert torch.equal(load_weights(network(), tmp_path / "w.pt")(X), plain(X))
     assert torch.equal(load_weights(network(), tmp_path / "w.pt", key="ema")(X), averaged(X))
+
+
+def test_a_learnt_mean_is_no_normalisation_that_a_file_may_lack(tmp_path):
+    model = network()
+    torch.save(model.state_dict(), tmp_path / "w.pt")
+    model.mean = nn.Parameter(torch.zeros(3))
+    with pytest.raises(ValueError, match="the file lacks mean"):
+        load_weights(model, tmp_path / "w.pt")
