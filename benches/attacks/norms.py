@@ -97,7 +97,10 @@ def main():
     parser.add_argument("--models", nargs="+", choices=list(RADII), default=list(RADII)[:4])
     parser.add_argument("--first", type=int, default=100, help="the place of the first test image")
     parser.add_argument("--images", type=int, default=64)
+    parser.add_argument("--steps", type=int, nargs=2, help="ours and adv-lib's")
     arguments = parser.parse_args()
+    if arguments.steps:
+        STEPS.update(dict.fromkeys(STEPS, (arguments.steps,)))
     torch.set_num_threads(1)
     for part in arguments.parts:
         measure, headings = PARTS[part]
