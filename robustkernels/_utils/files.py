@@ -13,6 +13,14 @@ from typing import BinaryIO
 Location = str | os.PathLike[str]
 
 _SEARCHED_BYTES = 1 << 22  # At each end of a file, for its kind.
+_MARKS = (
+    rb'\{\s*"format":\s*"KIND"',  # JSON
+    rb'.{4}\0{4}\{"__metadata__":.*"format":"KIND"',  # safetensors
+    rb"PK\x03\x04.*KIND\Z",  # A zip file's comment
+    rb"\x08.*KIND",  # ONNX
+    rb"(?:\x89PNG|\xff\xd8|RIFF|II\*|MM\0\*|%PDF|%!PS).*KIND",  # Figures
+    rb"<\?xml.{,2000}<dc:title>KIND<",  # SVG
+)
 _DESCRIPTORS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/")
 
 
@@ -76,12 +84,15 @@ def is_same_file(first: Location, second: Location) -> bool:
 
 
 def _holds(path: Path, kind: str) -> bool:
-    """As the value of a field, and not as words in a user's notes."""
-    mark = re.compile(rb"(?:[^\s\w`]|Creator: )" + re.escape(kind.encode()))
+    """In the file's own header, and not in a user's notes, archive or collection of such files."""
     with path.open("rb") as file:
-        head = file.read(_SEARCHED_BYTES)
-        file.seek(max(0, path.stat().st_size - _SEARCHED_BYTES))
-        return any(kind.encode() in part and mark.search(part) for part in (head, file.read()))
+        ends = file.read(_SEARCHED_BYTES)
+        file.seek(max(len(ends), path.stat().st_size - _SEARCHED_BYTES))
+        ends += file.read()
+    if ends.count(b"/Creator") > 1:  # A document that includes one of our figures.
+        return False
+    marks = (mark.replace(b"KIND", re.escape(kind.encode())) for mark in _MARKS)
+    return kind.encode() in ends and any(re.match(mark, ends, re.DOTALL) for mark in marks)
 
 
 def _copy_permissions(old: Path, new: Path) -> None:

@@ -48,14 +48,19 @@ def device_of(model: nn.Module) -> torch.device:
 @contextmanager
 def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
     """Switches `model` to one mode, then gives each of its layers back the mode that it had."""
-    modes = [(module, module.training) for module in model.modules()]
+    modes = [(module, is_training(module)) for module in model.modules()]
     try:
         set_mode(model, training)
         yield
     finally:
         for module, mode in modes:  # Parents come first, so each layer ends in its own mode.
-            if module.training != mode:
+            if is_training(module) != mode:
                 set_mode(module, mode)
+
+
+def is_training(model: object) -> bool:
+    """A function has no mode, and nor has frozen TorchScript."""
+    return bool(getattr(model, "training", False))
 
 
 def set_mode(module: nn.Module, training: bool) -> None:

@@ -105,7 +105,11 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def hooks_of(module: nn.Module) -> list[object]:
-    return [hook for name in _HOOKS for hook in vars(module).get(name, {}).values()]
+    return [hook for table in hook_tables(module) for hook in table.values()]
+
+
+def hook_tables(module: nn.Module) -> list[dict[int, object]]:
+    return [vars(module).get(name, {}) for name in _HOOKS]
 
 
 def global_hooks() -> list[object]:

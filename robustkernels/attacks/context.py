@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from robustkernels._utils.checks import check_choice
 from robustkernels._utils.modules import Model
@@ -24,6 +24,7 @@ from robustkernels.attacks.noise import Noise
 from robustkernels.attacks.region import Region
 from robustkernels.attacks.threat import Numbers, ThreatModel, check_bytes, check_radius, per_sample
 from robustkernels.data import as_inputs, as_labels
+from robustkernels.data.classes import class_names_of, listed
 from robustkernels.engine.backends import no_autocast_cache
 from robustkernels.engine.classifier import NO_CLASS, Classifier
 from robustkernels.engine.options import EngineOptions
@@ -372,7 +373,7 @@ def open_attack(
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
-        check_bytes(name, x, threat.get("bounds"))
+        check_bytes(name, x, threat.get("bounds", (0, 1)))
         x, labels = _read_batch(name, x, y, classifier)
         if x.is_cuda:
             stack.enter_context(torch.cuda.device(x.device))
@@ -383,9 +384,38 @@ def open_attack(
         engine = Engine(classifier, batch, options, passes, batch_size, labels if checked else None)
         stack.enter_context(closing(engine))
         if surrogate is not None:
-            other = stack.enter_context(_as_classifier(surrogate, name).lent(options.eval_mode))
+            other = stack.enter_context(as_surrogate(surrogate, name).lent(options.eval_mode))
+            if checked and len(x):
+                _check_surrogate(other, classifier, batch[:batch_size])
             engine.surrogate = Engine(other, batch, options, passes, batch_size)
         yield AttackContext(engine, region, eps, labels, targeted, Noise(region.clean, generator))
+
+
+def as_surrogate(model: Model | Classifier, name: str) -> Classifier:
+    if not callable(model):
+        raise TypeError(f"{name}: the surrogate must be a model, but is a {type(model).__name__}")
+    return _as_classifier(model, name)
+
+
+def _check_surrogate(surrogate: Classifier, classifier: Classifier, x: Tensor) -> None:
+    try:
+        classes = surrogate(x).shape[1]
+    except RuntimeError as error:
+        raise ValueError(f"{classifier.owner}: the surrogate fails on x: {error}") from error
+    wanted = classifier.classes or classifier(x).shape[1]
+    names, own = (class_names_of(nn.ModuleList(each.roots)) for each in (surrogate, classifier))
+    if classes != wanted or (names and own and not _in_same_order(names, own)):
+        raise ValueError(
+            f"{classifier.owner}: the surrogate must have the model's classes, in the same order, "
+            f"but has {listed(names) if names else classes} for {listed(own) if own else wanted}"
+        )
+
+
+def _in_same_order(names: list[str], others: list[str]) -> bool:
+    """Unless a name that both have is at another place."""
+    places = {name.casefold(): place for place, name in enumerate(others)}
+    is_moved = (places.get(name.casefold(), place) != place for place, name in enumerate(names))
+    return names == others or not any(is_moved)
 
 
 def _as_classifier(model: Model | Classifier, name: str) -> Classifier:

@@ -27,6 +27,7 @@ class Shared(TypedDict, total=False):
     options: EngineOptions | None
 
 
+_COUNTS, _MOST_COUNT = ("steps", "search_steps", "restarts", "queries"), 10**9
 _ARGUMENTS = {
     "model": "any callable from a batch to class scores.",
     "x": "the batch, as a tensor or an array.",
@@ -68,6 +69,9 @@ def public_attack(kind: Kind) -> Callable[[Function], Function]:
         def call(*args: Any, **keywords: Any) -> Tensor:
             for name in keywords.keys() - names:
                 raise TypeError(f"{attack.__name__}() got an unexpected keyword argument {name!r}")
+            for name in keywords.keys() & _COUNTS:
+                if isinstance(keywords[name], int) and keywords[name] > _MOST_COUNT:
+                    raise ValueError(f"{attack.__name__}: {name} must be at most {_MOST_COUNT:,}")
             return attack(*args, **keywords)
 
         summary, _, special = inspect.cleandoc(attack.__doc__ or "").partition("\n\nArgs:\n")

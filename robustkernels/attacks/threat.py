@@ -89,16 +89,13 @@ class ThreatModel:
 
 def check_bytes(owner: str, x: object, bounds: Bounds) -> None:
     """An array of bytes is read into [0, 1], where a radius for 0 to 255 would be absurd."""
-    is_bytes = isinstance(x, np.ndarray) and x.dtype == np.uint8
-    if (
-        is_bytes
-        and isinstance(bounds, tuple | list)
-        and isinstance(bounds[-1], Real)
-        and bounds[-1] > 1
-    ):
+    if not (isinstance(x, np.ndarray) and x.dtype == np.uint8):
+        return
+    upper = bounds[-1] if isinstance(bounds, tuple | list) and bounds else None
+    if upper is None or _as_tensor(owner, "bounds", upper, None).max() > 1:
         raise ValueError(
-            f"{owner}: an array of bytes is divided by 255, but the bounds end at {bounds[-1]}. "
-            "For a model that takes 0 to 255, pass x.astype('float32')"
+            f"{owner}: an array of bytes is divided by 255, but the bounds are {bounds!r:.40}. "
+            "Pass floating-point inputs in the units that the model takes, as x.astype('float32')"
         )
 
 

@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--target",
         type=int,
         metavar="CLASS",
-        help="count only being put in this class as a failure",
+        help="attacks succeed only by reaching this class",
     )
     add(
         "--surrogate",

@@ -2,8 +2,10 @@
 
 import itertools
 import random
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from robustkernels._utils.modules import Model, in_mode, unwrap_model
+from robustkernels._utils.modules import Model, in_mode, is_training, unwrap_model
 from robustkernels._utils.torch_private import compiled_original
 from robustkernels.data import DataSource
 from robustkernels.engine import backends
@@ -20,6 +22,7 @@ from robustkernels.engine.lending import Loan, catching_strangers
 from robustkernels.engine.outputs import (
     OutputForm,
     find_form,
+    heads_in,
     logits_and_scores,
     read_scores,
     scores_in,
@@ -32,6 +35,11 @@ NO_CLASS = -1  # The prediction of a model that returns NaN.
 _ROUNDING, _COARSE_ROUNDING = 1e-3, 0.05
 
 
+def lacks_gradient(error: RuntimeError) -> bool:
+    """The model hands its input to NumPy, or runs an operation that has no derivative."""
+    return re.search("requires grad|derivative for .* is not implemented", str(error)) is not None
+
+
 class Logits(nn.Module):
     """A model that has any usual output, as a module that gives logits [B, C].
 
@@ -42,11 +50,11 @@ class Logits(nn.Module):
         super().__init__()
         self.model, self.form = model, form
         self.hidden = nn.ModuleList(root for root in roots if root is not model)
-        self.training = any(root.training for root in roots)
+        self.training = any(map(is_training, roots))
 
     def forward(self, x: Tensor) -> Tensor:
-        read = partial(read_scores, "model", self.model, self.form.columns, True)
-        return logits_and_scores(read, x, self.form)[0]
+        read = partial(read_scores, "model", self.model, self.form.columns, self.form.main_head)
+        return logits_and_scores(read, x, self.form, is_training(self.model))[0]
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -134,7 +142,7 @@ class Classifier:
                 self._loan.borrow(root)
             modules = self._loan.modules.values()
             self._named_modules = len(modules)
-            self.is_training = not eval_mode and any(module.training for module in modules)
+            self.is_training = not eval_mode and any(map(is_training, modules))
             # A hook on every module would make a compiled one compile again.
             self._is_watchful = all(compiled_original(module) is None for module in modules)
             if any(isinstance(m, nn.RNNBase) and not m.training for m in modules):
@@ -208,10 +216,11 @@ class Classifier:
         Args:
             x: a batch of at least two samples that the model accepts.
         """
-        few = x[torch.linspace(0, len(x) - 1, min(len(x), 4), device=x.device).long()]
+        rows = torch.linspace(0, len(x) - 1, min(len(x), 4), device=x.device).long()
+        few = x[rows]
         try:
             with backends.true_float32(), torch.no_grad():
-                logits, moved = self(few), self(few[1:].flip(0)).flip(0)
+                logits, moved = self(x)[rows], self(few[1:].flip(0)).flip(0)
         except Exception:  # It holds something for each sample of the whole batch.
             return True
         weights = torch.linspace(1, 2, self.classes, device=x.device).square()
@@ -237,14 +246,13 @@ class Classifier:
         leaf = x.detach().requires_grad_()
         with torch.enable_grad():
             try:
-                value = total(self(leaf))
+                if not (value := total(self(leaf))).requires_grad:
+                    return None
+                return torch.autograd.grad(value, leaf, allow_unused=True)[0]
             except RuntimeError as error:
-                if "requires grad" in str(error):  # It hands its input to NumPy.
+                if lacks_gradient(error):
                     return None
                 raise
-        if not value.requires_grad:
-            return None
-        return torch.autograd.grad(value, leaf, allow_unused=True)[0]
 
     def _run(self, x: Tensor) -> tuple[Tensor, Tensor]:
         if not self._is_watchful:
@@ -257,14 +265,15 @@ class Classifier:
 
     def _read(self, x: Tensor) -> tuple[Tensor, Tensor]:
         columns = self.form.columns if self.form else None
-        read = partial(read_scores, self.owner, self.model, columns, self.is_training)
+        head = (self.form.main_head if self.form else 0) if self.is_training else None
+        read = partial(read_scores, self.owner, self.model, columns, head)
         if self.form is not None:
-            return logits_and_scores(read, x, self.form)
+            return logits_and_scores(read, x, self.form, self.is_training)
         output = self.model(x.clone())
-        scores = scores_in(self.owner, output, x, None, self.is_training)
+        scores = scores_in(self.owner, output, x, None, head)
         self.form = find_form(output, scores, read, x.detach())
         return logits_and_scores(
-            read if self.form.is_probability else lambda _: scores, x, self.form
+            read if self.form.is_probability else lambda _: scores, x, self.form, False
         )
 
 
@@ -282,22 +291,53 @@ def as_logits(model: nn.Module, x: Tensor, owner: str = "model") -> nn.Module:
     with torch.no_grad(), classifier.lent(), backends.no_autocast_cache():
         classifier(few)
         classifier.model(given := few.clone())
-    form = classifier.form
+    form = _form_in_both_modes(classifier, few)
+    return model if form.is_plain and torch.equal(given, few) else Logits(model, form, [model])
+
+
+def _form_in_both_modes(classifier: Classifier, x: Tensor) -> OutputForm:
+    form, owner, model = classifier.form, classifier.owner, classifier.model
     assert form is not None
-    if form.is_plain and torch.equal(given, few) and not _has_extras_in_training(classifier, few):
-        return model
-    return Logits(model, form, [model])
-
-
-def _has_extras_in_training(classifier: Classifier, x: Tensor) -> bool:
-    devices = [] if x.is_cpu else [x.device]
+    x = torch.cat([x, x]) if len(x) == 1 else x  # As BatchNorm needs.
     with ExitStack() as stack:
+        devices = [] if x.is_cpu else [x.device]
         stack.enter_context(torch.random.fork_rng(devices, device_type=x.device.type))
+        stack.enter_context(backends.no_autocast_cache())
         for root in classifier.roots:
             stack.enter_context(in_mode(root, training=True))
-        with classifier.lent(eval_mode=False), torch.no_grad(), backends.no_autocast_cache():
-            batch = torch.cat([x, x]) if len(x) == 1 else x.clone()  # As BatchNorm needs.
-            return not isinstance(classifier.model(batch), Tensor)
+        with classifier.lent(eval_mode=False), torch.no_grad():
+            output = model(x.clone())
+            head = 0
+            if len(heads_in(output, len(x), form.columns)) > 1:
+                head = _main_head(classifier, x, form.columns)
+            read = partial(read_scores, owner, model, form.columns, head)
+            trained = find_form(output, scores_in(owner, output, x, form.columns, head), read, x)
+    return replace(
+        form,
+        is_plain=form.is_plain and trained.is_plain,
+        differs_in_training=trained.is_probability != form.is_probability,
+        main_head=head,
+    )
+
+
+@torch.enable_grad()
+def _main_head(classifier: Classifier, x: Tensor, columns: int) -> int:
+    """Of the heads in train mode, the first that depends on the weights that eval mode uses."""
+    weights = [tensor for tensor in classifier.tensors() if tensor.requires_grad]
+
+    def used(scores: Any) -> set[int]:
+        if not (weights and getattr(scores, "requires_grad", False)):
+            return set()
+        gradients = torch.autograd.grad(scores.sum(), weights, allow_unused=True, retain_graph=True)
+        return {place for place, gradient in enumerate(gradients) if gradient is not None}
+
+    heads = list(map(used, heads_in(classifier.model(x.clone()), len(x), columns).values()))
+    with ExitStack() as stack:
+        for root in classifier.roots:
+            stack.enter_context(in_mode(root, training=False))
+        stack.enter_context(backends.without_cudnn())
+        wanted = used(read_scores(classifier.owner, classifier.model, columns, None, x))
+    return min(range(len(heads)), key=lambda place: len(heads[place] ^ wanted))
 
 
 def random_states(device: torch.device) -> tuple[object, ...]:

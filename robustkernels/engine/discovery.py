@@ -60,7 +60,11 @@ def _leads_from(value: Any, names: frozenset[str]) -> Iterator[_Lead]:
     elif isinstance(value, types.MethodType):
         yield value.__self__, names | {value.__name__} | _names_in(value)
     elif isinstance(value, types.FunctionType):
-        yield from ((item, names | _names_in(value)) for item in _outer_values(value))
+        outer = list(_outer_values(value))
+        # A string may be an attribute's name, for `getattr`.
+        texts = (item for item in (*outer, *value.__code__.co_consts) if isinstance(item, str))
+        names = names.union(_names_in(value), filter(str.isidentifier, texts))
+        yield from ((item, names) for item in outer)
     elif isinstance(value, list | tuple | Mapping):
         items = value.values() if isinstance(value, Mapping) else value
         yield from ((item, names) for item in itertools.islice(items, _MOST_ITEMS))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from robustkernels._utils.modules import set_mode
+from robustkernels._utils.modules import is_training, set_mode
 from robustkernels._utils.torch_private import BatchNorm, buffer_table
 
 
@@ -45,10 +45,10 @@ class Loan:
             for module in tree:
                 if id(module) not in self.modules:
                     self.modules[id(module)] = module
-                    original = _originals.setdefault(id(module), _Original(module.training))
+                    original = _originals.setdefault(id(module), _Original(is_training(module)))
                     original.borrowers += 1
                     original.eval_borrowers += self.eval_mode
-            if self.eval_mode and any(module.training for module in tree):
+            if self.eval_mode and any(map(is_training, tree)):
                 set_mode(root, False)
             for module in tree:
                 self._shield(module)
@@ -61,7 +61,7 @@ class Loan:
             # Parents come first, so each module ends in its own mode.
             for module in itertools.chain(*self._trees):
                 original = _originals[id(module)]
-                if module.training != original.training and not original.eval_borrowers:
+                if is_training(module) != original.training and not original.eval_borrowers:
                     set_mode(module, original.training)
             for key, module in self.modules.items():
                 if not _originals[key].borrowers:

@@ -1,5 +1,6 @@
 """Turns what a model returns into logits."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from robustkernels._utils.modules import Model
 
-_LOGIT_KEYS = ("logits", "logit", "out", "output", "outputs", "pred", "scores", "probs")
+_LOGIT_KEYS = ("logits", "out", "output", "outputs", "pred", "scores", "probs")
 # The exp of log-probabilities is their softmax too.
 _SOFTMAXES = (
     *(torch.softmax, Tensor.softmax, functional.softmax, torch.special.softmax),
@@ -29,6 +30,8 @@ class OutputForm:
     columns: int
     is_probability: bool
     is_plain: bool  # A tensor of logits [B, C] already.
+    differs_in_training: bool = False  # Probabilities in one mode, and logits in the other.
+    main_head: int = 0  # Its place among the heads that train mode gives.
 
     @property
     def classes(self) -> int:
@@ -36,15 +39,15 @@ class OutputForm:
 
 
 def scores_in(
-    owner: str, output: Any, x: Tensor, columns: int | None = None, training: bool = False
+    owner: str, output: Any, x: Tensor, columns: int | None = None, head: int | None = None
 ) -> Tensor:
     """The class scores in `output`, as [B, columns].
 
-    In training, the first of several candidates is taken: auxiliary heads come after the main one.
+    Of several candidates, `head` picks one. Without it they are an error.
     """
     samples = len(x)
     if not isinstance(output, Tensor):
-        output = _picked(owner, output, samples, columns, training)
+        output = _picked(owner, output, samples, columns, head)
         if isinstance(output, np.ndarray):
             output = torch.tensor(output, device=x.device)
     if not output.is_floating_point():
@@ -64,24 +67,38 @@ def _fits(scores: Any, samples: int) -> bool:
     return shape[:1] == (samples,) and 0 not in shape[1:] and set(shape[2:]) <= {1}
 
 
-def _picked(owner: str, output: Any, samples: int, columns: int | None, training: bool) -> Any:
+def heads_in(output: Any, samples: int, columns: int | None) -> dict[Any, Any]:
+    """The entries that could be the logits, by their key or place."""
     if isinstance(output, Tensor | np.ndarray):
-        return output
+        return {0: output}
     if getattr(output, "logits", None) is not None:
-        return output.logits
-    items = list(output) if isinstance(output, list | tuple) else []
-    if isinstance(output, Mapping):
-        items = [output[key] for key in _LOGIT_KEYS if key in output][:1] or list(output.values())
-    fitting = [i for i in items if isinstance(i, Tensor | np.ndarray) and _fits(i, samples)]
-    fitting = [item for item in fitting if torch.as_tensor(item[None][:0]).is_floating_point()]
-    if len(fitting) > 1 and columns:
-        fitting = [item for item in fitting if np.prod(item.shape) == samples * columns]
-    if len(fitting) == 1 or (fitting and training):
-        return fitting[0]
-    key = repr(next(iter(output), "logits")) if isinstance(output, Mapping) else 0
+        return {0: output.logits}
+    items = dict(enumerate(output)) if isinstance(output, list | tuple) else {}
+    heads = {
+        key: item
+        for key, item in (output if isinstance(output, Mapping) else items).items()
+        if isinstance(item, Tensor | np.ndarray)
+        and _fits(item, samples)
+        and torch.as_tensor(item[None][:0]).is_floating_point()
+    }
+    names: list[Any] = [
+        key for key in heads if "logit" in str(key).lower() and "aux" not in str(key).lower()
+    ]
+    if "logits" in heads or not names:
+        names = [key for key in _LOGIT_KEYS if key in heads][:1] or list(heads)
+    if len(names) > 1 and columns:
+        names = [key for key in names if np.prod(heads[key].shape) == samples * columns]
+    return {key: heads[key] for key in names}
+
+
+def _picked(owner: str, output: Any, samples: int, columns: int | None, head: int | None) -> Any:
+    heads = heads_in(output, samples, columns)
+    if len(heads) == 1 or len(heads) > (math.inf if head is None else head):
+        return list(heads.values())[(head or 0) % len(heads)]
+    key = next(iter(heads), "logits" if isinstance(output, Mapping) else 0)
     raise TypeError(
-        f"{owner}: the model returned a {type(output).__name__} with {len(fitting) or 'no'} "
-        f"tensors that could be its logits. Pick them out, as in lambda x: model(x)[{key}]"
+        f"{owner}: the model returned a {type(output).__name__} with {len(heads) or 'no'} "
+        f"tensors that could be its logits. Pick them out, as in lambda x: model(x)[{key!r}]"
     )
 
 
@@ -123,10 +140,10 @@ def _stay_probabilities(read: Callable[[Tensor], Tensor], x: Tensor) -> bool:
 
 
 def logits_and_scores(
-    read: Callable[[Tensor], Tensor], x: Tensor, form: OutputForm
+    read: Callable[[Tensor], Tensor], x: Tensor, form: OutputForm, training: bool
 ) -> tuple[Tensor, Tensor]:
     """Both [B, classes]. The scores are the model's own numbers, whose argmax it predicts."""
-    if not form.is_probability:
+    if form.is_probability == (training and form.differs_in_training):
         scores = read(x)
         return (scores, scores) if form.columns > 1 else (_with_zero(scores),) * 2
     # The input of the last softmax is better than a logarithm, as it does not saturate.
@@ -176,6 +193,8 @@ class _Watch(TorchFunctionMode):
         return logits.reshape(scores.shape) if _same_memory(scores, output) else None
 
 
-def read_scores(owner: str, model: Model, columns: int | None, training: bool, x: Tensor) -> Tensor:
+def read_scores(
+    owner: str, model: Model, columns: int | None, head: int | None, x: Tensor
+) -> Tensor:
     """The model gets a copy of `x`, as it may preprocess in place."""
-    return scores_in(owner, model(x.clone()), x, columns, training)
+    return scores_in(owner, model(x.clone()), x, columns, head)

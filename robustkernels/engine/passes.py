@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from robustkernels._utils.seeds import seeded
 from robustkernels._utils.torch_private import copy_all_
 from robustkernels.engine import replay, status
-from robustkernels.engine.classifier import Classifier
+from robustkernels.engine.classifier import Classifier, lacks_gradient
 from robustkernels.engine.fast_copy import FastCopy, make_fast_copy
 from robustkernels.engine.options import EngineOptions
 from robustkernels.engine.replay import Batched
@@ -62,6 +63,7 @@ class Engine:
         self.classifier, self.options = classifier, options
         self.sample_passes, self.draws = 0, options.draws or 1
         self.surrogate: Engine | None = None  # Its backward pass stands in for the model's.
+        self._draw_seed: int | None = None
         self.copy_status: status.FastCopyStatus | None = None  # Known from the first search on.
         self.poll_interval = options.poll_interval or (
             1 if x.is_cpu else _ACCELERATOR_POLL_INTERVAL
@@ -81,14 +83,20 @@ class Engine:
 
     @contextmanager
     def using(
-        self, *, surrogate: "Engine | None" = None, draws: int | None = None
+        self,
+        *,
+        surrogate: "Engine | None" = None,
+        draws: int | None = None,
+        draw_seed: int | None = None,
     ) -> Iterator[None]:
-        before = self.surrogate, self.draws
+        """With a `draw_seed`, every score and ascent meets the same global random draws."""
+        before = self.surrogate, self.draws, self._draw_seed
+        self._draw_seed = draw_seed
         self.surrogate, self.draws = surrogate or self.surrogate, draws or self.draws
         try:
             yield
         finally:
-            self.surrogate, self.draws = before
+            self.surrogate, self.draws, self._draw_seed = before
 
     @cached_property
     def fast_copy(self) -> FastCopy | str:
@@ -192,6 +200,9 @@ class Engine:
 
     def _averaged(self, method: Batched, *arguments: Any) -> tuple[Tensor, ...]:
         """Means over the draws, and last a verdict. Some draws are no proof of success."""
+        if (seed := self._draw_seed) is not None:
+            with seeded(seed, self.x.device), self.using():
+                return self._averaged(method, *arguments)
         *totals, verdict = self._search(method, *arguments)
         if self.draws == 1:
             return *totals, verdict
@@ -320,17 +331,12 @@ class Engine:
             with torch.enable_grad():
                 output = (self.surrogate or self)._forward(leaf, samples)
         except RuntimeError as error:
-            if "requires grad" in str(error):  # It hands its input to NumPy.
+            if lacks_gradient(error):
                 raise self._no_gradient() from error
             raise
         logits = (
             output.detach() if self.surrogate is None else self._forward(rows.detach(), samples)
         )
-        if logits.shape != output.shape:
-            raise ValueError(
-                f"{self.classifier.owner}: the surrogate has {output.shape[1]} classes, "
-                f"but the model has {logits.shape[1]}"
-            )
         return _Recorded(leaf, samples, output, logits)
 
     def _no_gradient(self) -> ValueError:

@@ -1,6 +1,7 @@
 """Accuracy on clean inputs, and under any attack that is taken at its word."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,10 @@ from robustkernels.engine.classifier import Classifier
 # From the model, a batch and its labels to the attacked batch, or to one for each of its strengths.
 BatchAttack = Callable[[Any, Tensor, Tensor], Tensor | Iterable[Tensor]]
 
+_MIXING = (
+    "a sample's logits depend on the rest of its batch, so this figure holds only for this batch "
+    "size and order. Pass batch_size=1 to score each sample alone"
+)
 _NORMS = {"linf": math.inf, "l2": 2, "l1": 1, "l0": 0}
 
 
@@ -52,23 +57,29 @@ def run_attacks(
     keep_examples: bool = False,
     progress: bool | str = False,
     owner: str = "accuracy",
-    match_classes: bool = True,
+    checked: bool = True,
 ) -> Predictions:
-    """What the model, in eval mode, predicts before and after each attack."""
+    """What the model, in eval mode, predicts before and after each attack.
+
+    `checked` matches the data's classes to the model's, and warns of a model that mixes samples.
+    """
     from tqdm.auto import tqdm
 
     classifier = Classifier(model, owner)
     source, device = DataSource(data, classifier.dtype), device or classifier.device
-    label, parts = progress if isinstance(progress, str) else None, []
+    label = progress if isinstance(progress, str) else None
+    parts: list[list[Tensor]] = []
     with (
         classifier.lent(),
         tqdm(desc=label, total=source.length, unit="image", disable=not progress) as bar,
     ):
-        source = classifier.matched(source, device) if match_classes else source
+        source = classifier.matched(source, device) if checked else source
         for batch in source.batches(batch_size, *source.loading_for(device)):
             x, y = (each.to(device) for each in batch)
             clean = classifier.predict(x)[1]
             classifier.check_labels(y)
+            if checked and not parts and len(x) > 1 and classifier.mixes_samples(x):
+                warnings.warn(f"{owner}: {_MIXING}", stacklevel=3)
             results = (attack(model, x.clone(), y) for attack in attacks)
             examples = [e.detach() for r in results for e in ([r] if isinstance(r, Tensor) else r)]
             stacked = torch.stack(examples, 1) if examples else x[:, None][:, :0]

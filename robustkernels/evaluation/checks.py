@@ -68,17 +68,18 @@ class Probes:
         self.flag("non_finite_gradient", is_correct & ~gradient.isfinite().all(1))
         if isinstance(context, WholeBatchContext):
             self.flag("mixing", torch.ones_like(is_correct))
-        if type(context) is not AttackContext or engine.draws > 1:  # No one pass tells success.
-            self.is_finished = True
-        elif len(correct):
+        # No one pass tells success or failure.
+        self.is_finished = type(context) is not AttackContext or engine.draws > 1
+        if len(correct) and not isinstance(context, WholeBatchContext):
             region, slopes = region[correct], gradient[correct].nan_to_num()
             slopes = slopes if region.scale is None else slopes * region.scale
             points = region.step_(region.clean.clone(), slopes, region.eps)
-            verdict = ActiveSamples(context, correct, points).score(objective)[1]
-            self._one_step_only[correct.cpu()] = (verdict[: len(correct)] >= FOOLED).cpu()
-            self._is_rough = not engine.surrogate and self._has_jumps(
-                correct[:_PATHS], points[:_PATHS]
-            )
+            if not self.is_finished:
+                verdict = ActiveSamples(context, correct, points).score(objective)[1]
+                self._one_step_only[correct.cpu()] = (verdict[: len(correct)] >= FOOLED).cpu()
+            # Of a random model, nothing else would show that its surrogate misleads.
+            if self.is_finished or not engine.surrogate:
+                self._is_rough = self._has_jumps(correct[:_PATHS], points[:_PATHS])
 
     def flag(self, sign: str, flags: Tensor) -> None:
         self.evidence[sign] = flags.cpu() | self.evidence.get(sign, False)
@@ -121,12 +122,14 @@ class Probes:
         """Whether the loss changes along a line by more than the gradients on it account for."""
         context, region = self.context, self.context.region[samples]
         shares = torch.linspace(0, 1, _PATH_STEPS + 1, device=ends.device, dtype=ends.dtype)
-        points = region.clean.lerp(ends, shares[:, None, None]).flatten(0, 1)
-        active = ActiveSamples(context, samples.repeat(_PATH_STEPS + 1), points)
+        active, ascents = ActiveSamples(context, samples, ends.clone()), []
         active.region = replace(active.region, rounds_search=False)
+        with context.engine.using(draws=1, draw_seed=0 if context.engine.draws > 1 else None):
+            for share in shares:
+                active.x_adv[: len(ends)] = region.clean.lerp(ends, share)
+                ascents.append(active.ascent(context.objective("ce")))
         values, gradients, _ = (
-            each[: len(points)].unflatten(0, (_PATH_STEPS + 1, -1))
-            for each in active.ascent(context.objective("ce"))
+            torch.stack(each)[:, : len(ends)] for each in zip(*ascents, strict=True)
         )
         slopes, changes = (
             (gradients * (ends - region.clean)).sum(2) / _PATH_STEPS,

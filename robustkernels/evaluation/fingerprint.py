@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from robustkernels._utils.identity import digest
+from robustkernels._utils.identity import digest, identity_of
 from robustkernels._utils.seeds import seeded
 from robustkernels.attacks import AttackContext
 from robustkernels.data.npz import layout_hint
@@ -31,6 +31,10 @@ class Fingerprint(NamedTuple):
     digests: dict[str, str]  # Of its weights, and of the operations that it runs.
     responses: dict[str, Tensor]
 
+    def without_source(self) -> "Fingerprint":
+        """For another rank, whose code may read its own rank or device."""
+        return self._replace(digests={k: v for k, v in self.digests.items() if k != "source"})
+
     def difference(self, other: "Fingerprint") -> str | None:
         """The first of its own parts that `other` does not share."""
         for name, value in self.digests.items():
@@ -51,8 +55,8 @@ class Traits(NamedTuple):
     mixes_samples: bool = False
 
 
-def first_look(context: AttackContext) -> tuple[Fingerprint, Traits]:
-    """For a context of a few samples."""
+def first_look(context: AttackContext, batch: Tensor) -> tuple[Fingerprint, Traits]:
+    """For a context of the first few samples of `batch`."""
     engine, classifier, samples = context.engine, context.engine.classifier, context.samples
     try:
         context.remaining()
@@ -61,7 +65,7 @@ def first_look(context: AttackContext) -> tuple[Fingerprint, Traits]:
             f"evaluate: the model fails on a batch of {engine.x.dtype} of shape "
             f"{list(engine.x.shape)}: {error}{layout_hint(engine.x.shape[1:])}\n{_WAY_ROUND}"
         ) from error
-    mixes = len(samples) > 1 and classifier.mixes_samples(engine.x)
+    mixes = len(samples) > 1 and classifier.mixes_samples(batch)
     is_random = classifier.is_random(engine.x, 4) or classifier.is_random(
         engine.x if mixes else engine.x[:1], _CALLS_ON_ONE_SAMPLE
     )
@@ -72,7 +76,15 @@ def first_look(context: AttackContext) -> tuple[Fingerprint, Traits]:
     fingerprints = (_fingerprint(context) for _ in range(_REPEATS if is_random else 1))
     first = next(fingerprints)
     if any(map(first.difference, fingerprints)):  # It has a generator of its own.
-        first = Fingerprint({"weights": first.digests["weights"]}, {})
+        others = [_fingerprint(context) for _ in range(_REPEATS)]
+        steady = [
+            name
+            for name in first.digests
+            if all(other.digests[name] == first.digests[name] for other in others)
+        ]
+        first = Fingerprint({name: first.digests[name] for name in steady}, {})
+    if not len(first.responses.get("gradient", ())):  # Part of what it does is hidden from torch.
+        first.digests["source"] = _hashed(identity_of(classifier.model, weights=False))
     return first, Traits(is_random, mixes)
 
 

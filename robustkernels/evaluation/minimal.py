@@ -13,7 +13,7 @@ from robustkernels.reference.attack_loss import FOOLED
 # The search ends when the attacks have failed in a ball this share smaller than the best example.
 _PRECISION = 0.0005
 _MOST_CUT, _MOST_ROUNDS = 0.5, 30
-_FMN_STEPS, _FMN_TARGETS = 60, 3
+_FMN_STEPS, _FMN_TARGETS = 60, 9
 _LINE_STEPS, _SHORT_ROUNDS, _SHORT_STEPS = 12, 8, 15
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from robustkernels._utils.modules import in_mode
 from robustkernels._utils.seeds import seed_for, seeded
+from robustkernels._utils.torch_private import hook_tables
 from robustkernels.attacks import AttackContext
 from robustkernels.data import as_inputs
 from robustkernels.engine.classifier import Classifier
@@ -87,6 +88,9 @@ def _accepted(name: str, attack: Callable[..., Any], keywords: dict[str, Any]) -
     parameters = inspect.signature(function).parameters
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return keywords
+    is_set = "epsilon" in getattr(attack, "keywords", ())  # By a partial.
+    if "epsilon" in parameters and "eps" not in parameters and not is_set:
+        raise TypeError(f"evaluate: the attack {name} gets its radius as eps, but names it epsilon")
     for key in {"scale", "targeted"} & keywords.keys() - parameters.keys():
         raise TypeError(f"evaluate: the attack {name} takes no {key}, which this run needs")
     return {key: value for key, value in keywords.items() if key in parameters}
@@ -94,16 +98,20 @@ def _accepted(name: str, attack: Callable[..., Any], keywords: dict[str, Any]) -
 
 @contextmanager
 def _guarded(name: str, classifier: Classifier) -> Iterator[None]:
-    """Gives the model back its modes, gradients and weights. To change a weight is an error."""
-    tensors = list(dict.fromkeys(classifier.tensors()))
+    """Gives the model back its modes, hooks, gradients and weights. A changed weight raises."""
+    tensors = [each for each in dict.fromkeys(classifier.tensors()) if each.layout == torch.strided]
     before = [(each.detach().clone(), each.requires_grad, each.grad) for each in tensors]
     for tensor in tensors:
         tensor.grad = None
+    hooks = [(table, dict(table)) for each in classifier.modules for table in hook_tables(each)]
     has_changed = False
     try:
         with in_mode(classifier.as_module(), training=False):
             yield
     finally:
+        for table, own in hooks:
+            for key in table.keys() - own.keys():
+                del table[key]
         for tensor, (values, requires_grad, grad) in zip(tensors, before, strict=True):
             if not torch.equal(tensor.nan_to_num(), values.nan_to_num()):
                 tensor.data.copy_(values)

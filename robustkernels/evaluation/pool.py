@@ -1,7 +1,7 @@
 """Evaluates a pool of chunks together, at every radius."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 
@@ -135,21 +135,26 @@ class PoolRun:
 
     def _default_stages(self) -> Iterator[PlannedStage]:
         context, probes = self.context, self.probes
+        has_gradients = probes.has_gradients
         if isinstance(context, RandomContext):
-            yield from random_models.schedule_stages(context, not probes.is_common("zero_gradient"))
-            return
+            has_gradients &= not probes.is_common("zero_gradient")
 
-        def schedule() -> list[PlannedStage]:
+        def schedule(has_gradients: bool) -> Iterable[PlannedStage]:
+            if isinstance(context, RandomContext):
+                return random_models.schedule_stages(context, has_gradients)
             if context.region.norm.is_sparse:
-                return SparseSchedule(context, probes.has_gradients).stages()
-            return Schedule(context, self.exits, probes.has_gradients).stages()
+                return SparseSchedule(context, has_gradients).stages()
+            return Schedule(context, self.exits, has_gradients).stages()
 
-        yield from schedule()
+        yield from schedule(has_gradients)
         self._finish_probes()
         if probes.shows_masking():
-            before = context.is_remaining()
-            yield from escalated_stages(context, probes.has_gradients, schedule)
-            probes.flag("escalated", before & ~context.is_remaining())
+            before, errors = context.is_remaining(), self.ledger.errors
+            yield from escalated_stages(context, has_gradients, schedule)
+            if isinstance(context, RandomContext):
+                probes.flag("escalated", self.ledger.errors - errors > 0.5)
+            else:
+                probes.flag("escalated", before & ~context.is_remaining())
 
     def _run_function(self, attack: Attack) -> None:
         name, function = stages.name_of(attack), stages.function_of(attack)

@@ -21,6 +21,7 @@ from robustkernels.attacks.square import run_square
 from robustkernels.engine.passes import Engine, Objective
 from robustkernels.evaluation.sparse_schedule import blurred_runs
 from robustkernels.evaluation.stages import PlannedStage
+from robustkernels.evaluation.targets import nearest_classes
 
 SCORING_DRAWS = 512
 _PICKING_DRAWS = 64
@@ -28,8 +29,8 @@ _GRADIENT_DRAWS = 20  # AutoAttack's number.
 _SURELY_FOOLED = 0.9999
 _SOFTNESS = 0.3  # The width of the step from right to wrong, in deviations of the margin.
 # The steps of each kind of run, and the draws for each step.
-_UNTARGETED, _TARGETED, _REFINING = (30, 8), (15, 6), (25, 16)
-_TARGETS, _SQUARE_QUERIES, _SQUARE_DRAWS = 3, 500, 8
+_UNTARGETED, _TARGETED, _SCREENING, _REFINING = (30, 8), (15, 6), (6, 6), (25, 16)
+_TARGETS, _LONG_RUNS, _SQUARE_QUERIES, _SQUARE_DRAWS = 9, 3, 1500, 4
 
 
 class _Draws(NamedTuple):
@@ -151,8 +152,12 @@ def schedule_stages(context: RandomContext, has_gradients: bool) -> Iterator[Pla
         _climb(context, context.objective("ce"), context.region.clean, 0.5, *_UNTARGETED)
 
     def targeted() -> None:
-        for classes in context.likeliest_classes(_TARGETS).T:
-            _climb(context, context.objective(), context.region.clean, 0.5, *_TARGETED, classes)
+        ranking = nearest_classes(context, _TARGETS)
+        if context.clean_logits.shape[1] > _TARGETS + 1:
+            ranking = torch.cat([ranking, context.likeliest_classes(_LONG_RUNS)], 1)
+        for rank, classes in enumerate(ranking.T):
+            run = _TARGETED if rank < _LONG_RUNS else _SCREENING
+            _climb(context, context.objective(), context.region.clean, 0.5, *run, classes)
 
     def refine() -> None:
         objective = _SoftError(context.objective(), context.softness)
@@ -165,7 +170,8 @@ def schedule_stages(context: RandomContext, has_gradients: bool) -> Iterator[Pla
         )
 
     def square() -> None:
-        with context.engine.using(draws=_SQUARE_DRAWS):
+        # Queries can be compared only if each meets the same draws.
+        with context.engine.using(draws=_SQUARE_DRAWS, draw_seed=context.noise.seed):
             run_square(context, _SQUARE_QUERIES)
 
     if not has_gradients:

@@ -131,10 +131,19 @@ class Report:
 
     @property
     def median_distance(self) -> float | None:
-        """In a minimal evaluation, over the samples that are right when clean."""
+        """In a minimal evaluation, over the samples that are right and not of their target."""
         if not self.is_minimal:
             raise ValueError('median_distance needs the smallest perturbations: pass eps="minimal"')
+        samples = self.samples
+        spared = sum(
+            right
+            for right, label, target in zip(
+                self._clean_scores(), samples.label, samples.target or (), strict=False
+            )
+            if label == target
+        )
         distances = self._distances_of_the_correct()
+        del distances[len(distances) - int(spared) :]  # Theirs are infinite, and come last.
         return median(distances) if distances and median(distances) < math.inf else None
 
     @property
@@ -151,8 +160,7 @@ class Report:
     @property
     def per_class(self) -> dict[int, dict[str, float]]:
         """In a minimal evaluation, robust accuracy is that at the median distance."""
-        eps = (self.median_distance or self.eps) if self.is_minimal else self.eps
-        rows = defaultdict(list)
+        eps, rows = self._class_eps(), defaultdict(list)
         for label, *scores in zip(
             self.samples.label, self._clean_scores(), self._scores(eps), strict=True
         ):
@@ -223,6 +231,7 @@ class Report:
             "clean": measured(self.clean_accuracy),
             "robust": [{"eps": eps, **measured(value)} for eps, value in self.curve.items()],
             "balanced": {
+                "eps": self._class_eps(),
                 "clean": self.balanced_clean_accuracy,
                 "robust": self.balanced_robust_accuracy,
             },
@@ -269,6 +278,9 @@ class Report:
 
     def __repr__(self) -> str:
         return as_text(self)
+
+    def _class_eps(self) -> float:
+        return (self.median_distance or self.eps) if self.is_minimal else self.eps
 
     def _radii(self) -> list[float]:
         if not self.is_minimal:

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from robustkernels._utils.files import Location
@@ -24,10 +25,10 @@ class ChunkStore:
         self._settings = settings.identity()
         self._logits: dict[int, Tensor] = {}
 
-    def load(self, chunk: Chunk, logits: Tensor) -> ChunkResult | None:
+    def load(self, chunk: Chunk, all_logits: Tensor, is_random: bool) -> ChunkResult | None:
         """Every chunk comes here, with its clean logits, before it is saved."""
         # A model with a generator of its own never gives the same logits again.
-        logits = logits[: _LOGIT_ROWS if self._model.responses else 0].to("cpu", copy=True)
+        logits = all_logits[: _LOGIT_ROWS if self._model.responses else 0].to("cpu", copy=True)
         if not self._path(chunk).exists():
             self._logits[chunk.first_index] = logits
             return None
@@ -47,6 +48,8 @@ class ChunkStore:
         if part := Fingerprint(record.get("model", {}), tensors).difference(present):
             raise ValueError(f"{owner} has another model, which differs in its {part}")
         result = record["result"]
+        if not is_random and not _could_predict(all_logits, result["samples"]["clean_prediction"]):
+            raise ValueError(f"{owner} has another model, which differs in its predictions")
         if "model" not in record:  # Version 1, in which only Square was black-box.
             result["evidence"]["black_box"] = result["samples"]["stage"].count("square")
             result["protocol"] = record["settings"]["protocol"]
@@ -61,3 +64,11 @@ class ChunkStore:
 
     def _path(self, chunk: Chunk) -> Path:
         return self.folder / f"from-{chunk.first_index:09d}.safetensors"
+
+
+def _could_predict(logits: Tensor, classes: list[int]) -> bool:
+    """Up to another device's rounding. Version 1 stored some class for a NaN."""
+    logits, predicted = logits.cpu(), torch.tensor(classes)
+    lags = logits.amax(1) - logits.gather(1, predicted.clamp_min(0)[:, None])[:, 0]
+    is_nan = logits.isnan().any(1)
+    return not ((lags > 0.01 * logits.abs().amax(1)) | (~is_nan & (predicted < 0))).any()

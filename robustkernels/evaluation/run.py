@@ -18,6 +18,7 @@ from robustkernels._utils.modules import Model
 from robustkernels._utils.seeds import seed_for, seeded
 from robustkernels._utils.torch_private import untraced
 from robustkernels.attacks import AttackContext, EngineOptions, ThreatModel, open_attack
+from robustkernels.attacks.context import as_surrogate
 from robustkernels.attacks.noise import Noise
 from robustkernels.attacks.norms import norm_name
 from robustkernels.attacks.threat import Bounds, Numbers, check_bytes
@@ -79,7 +80,7 @@ def evaluate(
         mask: broadcasts to one sample, or has a row for each. Features where it is 0 do not change.
         scale: broadcasts to one sample. Perturbations are measured after division by it.
         levels: examples take only so many values between the bounds: 256 for 8-bit images.
-        target: a class, or one for each sample. Only to be put in that class is then a failure.
+        target: a class, or one for each sample. The attacks then succeed only by reaching it.
         surrogate: a model of the same classes to take gradients from. Success is still the model's.
         attacks: what runs, in order: "default", the name of one of ``rk.attacks``, or any function
             ``attack(model, x, y, *, eps, norm, bounds, **more)``, whose results are verified.
@@ -114,7 +115,7 @@ def evaluate(
     classifier = Classifier(model, "evaluate")
     source = DataSource(data, classifier.dtype)
     device = classifier.device if device is None else torch.device(device)
-    other = None if surrogate is None else Classifier(surrogate, "evaluate")
+    other = None if surrogate is None else as_surrogate(surrogate, "evaluate")
     check_bytes("evaluate", data[0] if isinstance(data, tuple) and data else None, bounds)
     with joined_ranks(share) as ranks, torch.inference_mode(False), classifier.lent(), repeatable():
         source = classifier.matched(source, device)
@@ -155,14 +156,14 @@ class _Job:
             with self._opened(
                 [Chunk(0, x[: fingerprint.SAMPLES], y[: fingerprint.SAMPLES])]
             ) as context:
-                model, self.traits = fingerprint.first_look(context)
+                model, self.traits = fingerprint.first_look(context, x.to(self.device))
             return identity, model
 
         looks = self.ranks.each(look)
         for identity, model in looks[1:]:
             if identity != looks[0][0]:
                 raise ValueError(_OTHER_DATA)
-            if part := model.difference(looks[0][1]):
+            if part := model.without_source().difference(looks[0][1]):
                 raise ValueError(
                     f"evaluate: the ranks' models differ in their {part}. Make them equal, "
                     + _ALONE
@@ -202,7 +203,7 @@ class _Job:
 
     def _stored(self, store: ChunkStore, chunk: Chunk) -> ChunkResult | None:
         with self._opened([chunk]) as context:
-            return store.load(chunk, context.clean_logits)
+            return store.load(chunk, context.clean_logits, self.traits.is_random)
 
     def _attack(self, pool: list[Chunk]) -> list[ChunkResult]:
         counted = 0
@@ -218,7 +219,7 @@ class _Job:
             labels = torch.cat([chunk.y for chunk in pool]).to(context.labels)
             ledger = PoolRun(context, labels, self.settings, announce).run(self.traits)
             self.classifier.check_labels(labels)
-            was_missed = not any(self.traits) and _turns_out_random(context)
+            was_missed = not any(self.traits) and _turns_out_random(context, pool)
             if context.engine.copy_status:
                 self.fast_copy = str(context.engine.copy_status)
         if was_missed:
@@ -239,18 +240,19 @@ class _Job:
         settings, indices = self.settings, torch.cat([chunk.indices for chunk in pool])
         x = torch.cat([chunk.x.to(self.device, non_blocking=chunk.x.is_cpu) for chunk in pool])
         y = torch.cat([chunk.y for chunk in pool])
+        if settings.target is not None:
+            classes = self.classifier.classes or self.classifier.predict(x)[0].shape[1]
+            y = settings.targets_for(indices, classes)
         with ExitStack() as stack:
             # For a randomised model.
             stack.enter_context(seeded(seed_for(settings.seed, pool[0].first_index) >> 1, x.device))
             stack.enter_context(torch.autocast(x.device.type, enabled=False))
             context = stack.enter_context(
                 open_attack(
-                    *(
-                        "evaluate",
-                        self.classifier,
-                        x,
-                        y if settings.target is None else settings.targets_for(indices),
-                    ),
+                    "evaluate",
+                    self.classifier,
+                    x,
+                    y,
                     eps=None if settings.is_minimal else settings.radii[0],
                     targeted=settings.target is not None,
                     surrogate=self.surrogate,
@@ -267,7 +269,7 @@ class _Job:
             yield context
 
 
-def _turns_out_random(context: AttackContext) -> bool:
+def _turns_out_random(context: AttackContext, pool: list[Chunk]) -> bool:
     """A model that is seldom random may have passed the first look. Its failures do not repeat."""
     found, engine = context.findings, context.engine
     logits, predictions = engine.predict(found.examples, context.samples)
@@ -277,7 +279,15 @@ def _turns_out_random(context: AttackContext) -> bool:
         is_odd[context.unconfirmed] = True
     rows = found.examples[is_odd][: min(fingerprint.SAMPLES, engine.batch_size or 1)]
     x = rows.view(len(rows), *engine.x.shape[1:]).to(engine.x.dtype)
-    return len(rows) > 0 and engine.classifier.is_random(x, MANY_CALLS)
+    if not len(rows) or engine.classifier.is_random(x, MANY_CALLS):
+        return len(rows) > 0
+    batches = engine.x.split([len(chunk.y) for chunk in pool])
+    if any(len(batch) > 1 and engine.classifier.mixes_samples(batch) for batch in batches):
+        raise ValueError(
+            "evaluate: in some batches, a sample's logits depend on the others. Pass batch_size=1 "
+            "to score each sample alone"
+        )
+    return False
 
 
 def _merged(results: list[ChunkResult], settings: Settings, place: dict[str, Any]) -> Report:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from dataclasses import dataclass
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from robustkernels.evaluation.stages import DEFAULT, Attack, name_of
 
 # The schedule's number goes up whenever a change to it can move a figure.
 PROTOCOLS = {"schedule": "robustkernels schedule 2", "autoattack": "AutoAttack (standard)"}
+_MINIMAL_NORM = ("fab", "deepfool", "carlini_wagner", "ead", "jsma", "fmn", "sigma_zero")
 _ONLY_IN = dict.fromkeys(["autoattack", "fab", "deepfool"], DENSE_NORMS) | {
     "sigma_zero": ("l0", "l0-pixels")
 }
@@ -47,8 +48,9 @@ class Settings:
             raise ValueError(
                 f'evaluate: protocol says what "{DEFAULT}" is, which attacks leaves out'
             )
-        if self.protocol != "schedule" and self.target is not None:
-            raise ValueError("evaluate: the standard protocol is untargeted; leave protocol out")
+        for name in ("autoattack", "deepfool") if self.target is not None else ():
+            if name in (self.protocol, *self.attacks):
+                raise ValueError(f"evaluate: {name} is untargeted, so it takes no target")
         self._check_norm()
         if not self.is_minimal:
             self._check_radii()
@@ -78,6 +80,8 @@ class Settings:
             raise ValueError(
                 f"evaluate: eps must be one or more finite numbers >= 0, not {self.eps!r}"
             )
+        if self.threat.norm.startswith("l0") and any(0 < radius < 1 for radius in self.radii):
+            raise ValueError("evaluate: in L0, eps counts changes, so one below 1 allows none")
 
     @property
     def is_minimal(self) -> bool:
@@ -106,6 +110,11 @@ class Settings:
                 "attacked as a whole. That needs one radius, no target and a model that is not "
                 "random. Or pass batch_size=1 to score each sample alone"
             )
+        if is_random and (unfit := [name for name in self.attacks if name in _MINIMAL_NORM]):
+            raise ValueError(
+                f"evaluate: the model is random, so it has no boundary for {unfit[0]} to seek. Use "
+                "an attack with a budget, such as pgd or apgd"
+            )
         if is_random and not is_plain:
             raise ValueError(
                 "evaluate: the model is random, so no sample is simply fooled or robust, or has "
@@ -116,12 +125,13 @@ class Settings:
         """`x` is the first batch, and `samples` how many there are in all, if that is known."""
         given, bounds = self._given_radii, self.threat.bounds
         # A sorted list is a curve, unless the features have ranges of their own.
-        is_curve = isinstance(self.eps, list | tuple) and self.radii in (given, given[::-1])
+        is_listed = isinstance(self.eps, list | tuple) or 0 in given
+        is_curve = is_listed and self.radii in (given, given[::-1])
         share_a_range = bounds is not None and all(isinstance(side, Real) for side in bounds)
         if x.shape[1:] == (len(given),) != (1,) and not (is_curve and share_a_range):
             raise ValueError(
                 f"evaluate: eps has one number for each of the {len(given)} features, so it is not "
-                f"taken for radii. {PER_FEATURE}. For a curve, add a radius, such as 0"
+                f"taken for radii. {PER_FEATURE}. For a curve, give one radius more"
             )
         if self.target is not None and self._targets().shape not in ((), (samples,)) and samples:
             raise ValueError(
@@ -143,8 +153,10 @@ class Settings:
             parts["mask"] = (rows := torch.as_tensor(parts["mask"]))[indices.to(rows.device)]
         return {name: part for name, part in parts.items() if part is not None or name == "bounds"}
 
-    def targets_for(self, indices: Tensor) -> Tensor:
+    def targets_for(self, indices: Tensor, classes: int) -> Tensor:
         targets = self._targets()
+        if not 0 <= targets.min() <= targets.max() < classes:
+            raise ValueError(f"evaluate: a target must be one of the classes 0 to {classes - 1}")
         if targets.dim() and indices.max() >= len(targets):
             raise ValueError(
                 f"evaluate: target has only {len(targets)} classes, one for each sample"
@@ -152,9 +164,14 @@ class Settings:
         return targets[indices] if targets.dim() else targets.expand(len(indices))
 
     def _targets(self) -> Tensor:
-        if isinstance(self.target, Integral) or getattr(self.target, "ndim", 1) == 0:
-            return as_labels([int(self.target)], 1)[0]
-        return as_labels(self.target, len(self.target)).cpu()
+        try:
+            targets = torch.as_tensor(self.target)
+            labels = as_labels(torch.atleast_1d(targets), len(torch.atleast_1d(targets))).cpu()
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise TypeError(
+                f"evaluate: target must be a class, or one for each sample: {error}"
+            ) from error
+        return labels if targets.dim() else labels[0]
 
     def _has_mask_rows(self, x: Tensor) -> bool:
         shape = torch.as_tensor(1 if self.threat.mask is None else self.threat.mask).shape

@@ -22,11 +22,12 @@ def nearest_classes(context: AttackContext, count: int) -> Tensor:
     if context.clean_logits.shape[1] <= max(count + 1, 10) or not len(samples):
         return ranking
     labels = context.labels[samples, None]
-    leads = _leads(context.logits(samples, context.region.clean[samples]), labels)
+    leads = _leads(context.clean_logits[samples], labels)
+    searched = _leads(context.logits(samples, context.region.clean[samples]), labels)
     squares = torch.zeros_like(leads)
     for probe in range(_PROBES):
         logits = context.logits(samples, context.random_start(samples, ("probe", probe)))
-        squares += (_leads(logits, labels) - leads).nan_to_num_(0, 0, 0).square_()
+        squares += (_leads(logits, labels) - searched).nan_to_num_(0, 0, 0).square_()
     estimates = (leads / squares.sqrt()).nan_to_num_(1e30).scatter_(1, labels, math.inf)
     order = estimates.argsort(dim=1, stable=True)[:, : min(leads.shape[1] - 1, _MOST_MEASURED)]
 

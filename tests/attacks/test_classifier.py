@@ -303,3 +303,25 @@ def test_the_user_can_ask_about_the_fast_copy():
     )
     assert report.settings["fast_copy"] == str(attacks.fast_copy_status())
     assert not attacks.fast_copy_status().used and "fast=False" in report.settings["fast_copy"]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+def test_frozen_torchscript_and_a_module_behind_getattr():
+    net, x, y = linear(3)
+    frozen, space = torch.jit.freeze(torch.jit.script(net.eval())), SimpleNamespace(d=nn.Dropout())
+    name = "d"
+    found = rk.attacks.bim(lambda x: frozen(getattr(space, name).forward(x)), x, y, eps=0.01)
+    torch.testing.assert_close(found, rk.attacks.bim(net, x, y, eps=0.01))
+    assert space.d.training
+
+
+def test_mixing_that_few_samples_hide_is_found():
+    net, x, y = linear(3)
+    x[5] *= 1.5
+
+    def model(x):
+        return net(x / x.max().item())
+
+    assert "Mixed batches" in evaluate(model, (x, y), eps=0.01, attacks=["fgsm"]).warnings[0]
+    with pytest.warns(UserWarning, match="rest of its batch"):
+        rk.training.accuracy(model, (x, y))

@@ -172,3 +172,15 @@ def test_the_command_takes_names_and_functions(tmp_path):
     assert main(f"evaluate {tmp_path}/m.safetensors {flags} {attacks}".split()) == 0
     report = rk.evaluation.Report.load(tmp_path / "r.json")
     assert names(report) == ["one_step", "pgd"] and report.settings["levels"] == 17
+
+
+def test_an_attack_leaves_no_hook_and_must_take_the_radius_by_its_name(halved):
+    model, data, eps, _ = halved
+
+    def hooks(module, x, y):
+        model.register_forward_hook(lambda module, x, logits: -logits)
+        return x
+
+    assert evaluate(model, data, eps=eps, attacks=[hooks]).robust_accuracy == 1
+    with pytest.raises(TypeError, match="names it epsilon"):
+        evaluate(model, data, eps=eps, attacks=[lambda model, x, y, epsilon=0.001: x])

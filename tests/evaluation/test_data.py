@@ -34,4 +34,6 @@ def test_bytes_are_not_attacked_with_a_radius_for_0_to_255():
         evaluate(brightness_model(), (x, y), **keywords)
     with pytest.raises(ValueError, match="divided by 255"):
         rk.attacks.pgd(brightness_model(), x, y, **keywords)
+    with pytest.raises(ValueError, match="divided by 255"):
+        evaluate(brightness_model(), (x, y), eps=8, bounds=None)
     assert evaluate(brightness_model(), (x, y)).robust_accuracy == 1

@@ -122,7 +122,7 @@ def test_a_surrogate_steers_and_the_model_judges(attack):
         for other in (model, lambda x: -model(x))
     )
     assert right.is_robust() == (exact > eps).tolist() and wrong.robust_accuracy > 0.9
-    with pytest.raises(ValueError, match="surrogate has 3 classes"):
+    with pytest.raises(ValueError, match="surrogate.*has 3 for 2"):
         evaluate(model, (x, y), eps=eps, surrogate=nn.Linear(30, 3))
 
 
@@ -141,3 +141,60 @@ def test_jumps_bring_stronger_attacks_and_a_sound_model_none(digits):
     assert ours.robust_accuracy <= standard.robust_accuracy
     assert "full square" in [stage.name for stage in ours.stages]
     assert evaluate(sound, (x, y), eps=EPS).stages[-1].name == "square"
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda x: (255 * x).round() / 255,
+        lambda x: (255 * x) // 1 / 255,
+        lambda x: 2 * x.detach() - x,
+    ],
+    ids=["rounded", "divided", "reversed"],
+)
+def test_a_little_noise_does_not_hide_masking(step):
+    net, x, y = linear(3)
+    eps = float(boundaries(net, x, y, 1).amin(1).max()) + 0.03
+    report = evaluate(lambda x: net(step(x)) + 1e-3 * torch.randn(len(x), 3), (x, y), eps=eps)
+    assert report.robust_accuracy == 0 and len(report.warnings) > 1
+
+
+def test_a_random_model_is_aimed_at_its_nearest_classes():
+    net, x, _ = linear(100)
+    net.weight[20:] *= 20
+    net.bias[20:] = -0.5 * net.weight[20:].sum(1) - 3
+    y = net(x).argmax(1)
+    exact = boundaries(net, x, y, 1).amin(1)
+    eps = float(exact.quantile(0.5))
+    report = evaluate(lambda x: net(x + 1e-6 * torch.randn_like(x)), (x, y), eps=eps)
+    assert report.is_robust() == (exact > eps).tolist()
+    with pytest.raises(ValueError, match="no boundary for fab"):
+        evaluate(noisy(net, "each sample", 0.1)[0], (x, y), attacks=["fab"])
+
+
+@pytest.mark.parametrize("kind", ["own generator", "numpy"])
+def test_a_setting_that_torch_cannot_see_is_not_resumed(kind, tmp_path):
+    net, x, y = linear(2)
+
+    def run(size):
+        own = np.random.default_rng(0)
+        models = {
+            "own generator": lambda x: net(x + torch.tensor(own.normal(0, size, x.shape)).float()),
+            "numpy": lambda x: net(x).detach().numpy().clip(-1 / size, 1 / size),
+        }
+        return evaluate(models[kind], (x, y), eps=0, resume=tmp_path)
+
+    assert run(0.01).stages == run(0.01).stages
+    with pytest.raises(ValueError, match="differs in its source"):
+        run(0.02)
+
+
+def test_a_surrogate_must_have_the_same_classes():
+    (net, x, y), other = linear(2), linear(2)[0]
+    net.class_names, other.class_names = ["ant", "bee"], ["Bee", "ant"]
+    for surrogate, cause in [
+        (other, "same order"),
+        (nn.Linear(2, 2), "fails"),
+    ]:
+        with pytest.raises(ValueError, match=f"the surrogate.*{cause}"):
+            evaluate(net, (x, y), surrogate=surrogate)

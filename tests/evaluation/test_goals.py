@@ -109,3 +109,15 @@ def test_the_command_takes_minimal_a_target_and_a_surrogate(tmp_path):
     )
     report = rk.evaluation.Report.load(tmp_path / "r.json")
     assert report.is_minimal and report.samples.target == [4] * 3 and report.settings["surrogate"]
+
+
+def test_the_targeted_median_leaves_out_the_target_class():
+    model, x, y = linear(2)
+    target, exact = int(y.mode().values), boundaries(model, x, y, 1).amin(1)
+    report = evaluate(model, (x, y), eps="minimal", target=target)
+    assert report.median_distance == pytest.approx(
+        float(exact[y != target].quantile(0.5)), rel=0.01
+    )
+    for wrong, cause in [(2, "classes 0 to 1"), (0.5, "target must be a class")]:
+        with pytest.raises((ValueError, TypeError), match=cause):
+            evaluate(model, (x, y), target=wrong)

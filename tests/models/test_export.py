@@ -63,10 +63,10 @@ def test_a_confident_float64_ensemble_keeps_finite_logits(tmp_path):
 
 def test_a_file_that_disagrees_with_the_model_is_not_written(tmp_path):
     path = tmp_path / "model.onnx"
-    path.write_bytes(b"(robustkernels ONNX file)")
+    path.write_bytes(b"\x08(robustkernels ONNX file)")
     with pytest.raises(ValueError, match="differ from the model's"):
         export_onnx(Then(lambda logits: logits + torch.rand_like(logits)), X, path)
-    assert path.read_bytes() == b"(robustkernels ONNX file)"
+    assert path.read_bytes() == b"\x08(robustkernels ONNX file)"
 
 
 @pytest.mark.parametrize(

@@ -289,7 +289,10 @@ class Giving(nn.Module):
             "object": lambda: SimpleNamespace(logits=z),
             "dict": lambda: {"logits": z, "more": auxiliary},
             "auxiliary": lambda: (z, auxiliary) if self.training else z,
+            "auxiliary first": lambda: (auxiliary, z) if self.training else z,
+            "named logits": lambda: {"output": auxiliary, "class_logits": z},
             "softmax": lambda: z.softmax(1),
+            "softmax in eval mode": lambda: z if self.training else z.softmax(1),
             "one logit": lambda: z[:, 0],
             "sigmoid": z.sigmoid,
             "padded": lambda: nn.functional.pad(z, (1, 0)),
@@ -298,7 +301,19 @@ class Giving(nn.Module):
 
 
 @pytest.mark.parametrize(
-    "form", ["object", "dict", "auxiliary", "softmax", "in place", "one logit", "sigmoid"]
+    "form",
+    [
+        "object",
+        "dict",
+        "named logits",
+        "auxiliary",
+        "auxiliary first",
+        "softmax",
+        "softmax in eval mode",
+        "in place",
+        "one logit",
+        "sigmoid",
+    ],
 )
 def test_every_form_of_output_gives_the_same_run(form, batch, tmp_path):
     is_binary = form in ("one logit", "sigmoid")

@@ -8,17 +8,20 @@ from robustkernels._utils.files import replacing
 from robustkernels.data import load_npz, save_npz
 
 
-def write(path, content=b"(ours) 2"):
+OURS = b'{"format": "ours"}'
+
+
+def write(path, content=OURS + b"2"):
     with replacing(path, "ours") as file:
         file.write(content)
 
 
 def test_a_link_stays_and_its_file_keeps_its_permissions(tmp_path):
-    write(real := tmp_path / ("long" * 60), b"(ours) 1")
+    write(real := tmp_path / ("long" * 60), OURS + b"1")
     real.chmod(0o640)
     (link := tmp_path / "link").symlink_to(real)
     write(link)
-    assert link.is_symlink() and real.read_bytes() == b"(ours) 2"
+    assert link.is_symlink() and real.read_bytes() == OURS + b"2"
     assert stat.S_IMODE(real.stat().st_mode) == 0o640
 
 
@@ -33,7 +36,13 @@ def test_a_pipe_is_written_through(tmp_path):
 
 @pytest.mark.parametrize(
     ("content", "mode", "cause"),
-    [(b"notes on ours", 0o600, "is kept"), (b"(ours)", 0o400, "read-only")],
+    [
+        (b"notes on ours", 0o600, "is kept"),
+        (b'{"runs": [%s]}' % OURS, 0o600, "is kept"),
+        (b"report.json\0\0" + OURS, 0o600, "is kept"),
+        (b"%PDF /Creator (ours) /Creator (TeX)", 0o600, "is kept"),
+        (OURS, 0o400, "read-only"),
+    ],
 )
 def test_a_foreign_or_protected_file_is_kept(content, mode, cause, tmp_path):
     (path := tmp_path / "file").write_bytes(content)

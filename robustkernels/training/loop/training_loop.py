@@ -216,7 +216,7 @@ class TrainingLoop:
                 data,
                 batch_size=self._batch_size,
                 owner="fit",
-                match_classes=False,
+                checked=False,
             )
         skill = skill_of(found, self.ranks)
         robust = 1.0 if kept.robust_accuracy is None else kept.robust_accuracy

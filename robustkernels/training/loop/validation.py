@@ -107,7 +107,7 @@ class Validator:
                 self._attacks,
                 batch_size=self._batch_size,
                 owner="fit",
-                match_classes=False,  # Its labels are the training data's.
+                checked=False,  # Its labels are the training data's.
             )
         seen, *right = self._ranks.sum([len(found.labels), *found.correct_counts()])
         accuracies: list[Any] = [count / seen for count in right]
