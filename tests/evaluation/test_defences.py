@@ -122,7 +122,7 @@ def test_a_surrogate_steers_and_the_model_judges(attack):
         for other in (model, lambda x: -model(x))
     )
     assert right.is_robust() == (exact > eps).tolist() and wrong.robust_accuracy > 0.9
-    with pytest.raises(ValueError, match="surrogate.*has 3 for 2"):
+    with pytest.raises(ValueError, match=r"surrogate.*has 3 for 2"):
         evaluate(model, (x, y), eps=eps, surrogate=nn.Linear(30, 3))
 
 

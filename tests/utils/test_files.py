@@ -7,7 +7,6 @@ import torch
 from robustkernels._utils.files import replacing
 from robustkernels.data import load_npz, save_npz
 
-
 OURS = b'{"format": "ours"}'
 
 
