@@ -1,6 +1,9 @@
 # The CUDA kernels are a library of their own that links no torch, so any torch can build it.
 
-if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND DEFINED ENV{CUDAARCHS})
+  # CMake itself reads this only when it first configures a build folder.
+  set(CMAKE_CUDA_ARCHITECTURES "$ENV{CUDAARCHS}")
+elseif(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
   # This machine's GPUs. Without one, code that every card from sm_75 on can run: machine code for
   # sm_90, and PTX that the driver compiles for the others.
   execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader

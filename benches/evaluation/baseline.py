@@ -12,7 +12,7 @@ from importlib.metadata import version
 import torch
 from pyautoattack import AutoAttack
 
-from benches.evaluation.cases import CASES, RESULTS, load, parser
+from benches.evaluation.cases import CASES, load, parser
 
 # In the results, an image is "." while it stands, or else the letter of what made it fail.
 LETTERS = {"clean": "x", "apgd-ce": "c", "apgd-t": "t", "fab-t": "f", "square": "s"}
@@ -35,10 +35,9 @@ def run_unit(case, model, x, y, attack, batch):
 def main():
     options = parser(__doc__)
     options.add_argument("--seconds", type=float, default=float("inf"), help="start no unit later")
-    options.add_argument("--batches", type=int, help="only so many batches of each case")
     arguments = options.parse_args()
     torch.set_num_threads(1)
-    path, started = RESULTS / "pyautoattack.json", time.monotonic()
+    path, started = arguments.results / "pyautoattack.json", time.monotonic()
     results = json.loads(path.read_text()) if path.exists() else {"cases": {}}
     results["versions"] = {name: version(name) for name in ("pyautoattack", "torch")}
     for name in arguments.cases:
