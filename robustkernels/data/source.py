@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,7 @@ from torch.utils.data import (
 )
 
 from robustkernels._utils.checks import check_counts
+from robustkernels._utils.seeds import seeded
 from robustkernels.data.classes import (
     are_in_place,
     as_names,
@@ -36,7 +37,7 @@ from robustkernels.data.classes import (
     listed,
     preprocessing_of,
 )
-from robustkernels.data.conversion import LABEL_KEYS, Batch, as_batch, collate, unpack
+from robustkernels.data.conversion import LABEL_KEYS, Batch, as_batch, as_inputs, collate, unpack
 from robustkernels.data.fingerprint import digest, fingerprint_of_batches, fingerprint_of_samples
 from robustkernels.data.image_folder import ImageFolder
 from robustkernels.data.image_set import ImageSet, Splits, split_indices
@@ -396,9 +397,12 @@ def _check_read_alike(used: Any, trained: Mapping[str, Any]) -> None:
 
 
 def _own_batches(data: Iterable[Any], size: int, dtype: torch.dtype | None) -> Iterator[Batch]:
+    if isinstance(data, DataLoader):
+        yield from _loader_batches(data, dtype)
+        return
     samples = []
     for item in data:
-        if isinstance(data, DataLoader) or not _is_sample(item, data):
+        if not _is_sample(item, data):
             yield as_batch(item, dtype)
             continue
         samples.append(item)
@@ -407,6 +411,21 @@ def _own_batches(data: Iterable[Any], size: int, dtype: torch.dtype | None) -> I
             samples = []
     if samples:
         yield collate(samples, dtype)
+
+
+def _loader_batches(loader: DataLoader[Any], dtype: torch.dtype | None) -> Iterator[Batch]:
+    """Its collation makes tensors of NumPy samples, which are still read as any array is."""
+    has_arrays = cache(partial(_collates_arrays, loader))
+    for x, y in (as_batch(batch, dtype) for batch in loader):
+        is_other = x.dtype != (dtype or torch.get_default_dtype())
+        yield as_inputs(x.numpy(), dtype) if is_other and x.is_cpu and has_arrays() else x, y
+
+
+def _collates_arrays(loader: DataLoader[Any]) -> bool:
+    if loader.collate_fn is not default_collate or not _is_map(loader.dataset):
+        return False
+    with seeded(0, torch.device("cpu")):
+        return isinstance(unpack(loader.dataset[0])[0], np.ndarray)
 
 
 def _recut(batches: Iterable[Batch], size: int) -> Iterator[Batch]:

@@ -126,3 +126,13 @@ def test_joined_sets_keep_their_class_names_or_are_refused():
     assert next(DataSource(joined).matched_to(model, 3).batches(9))[1].tolist() == [1, 1, 2, 2]
     with pytest.raises(ValueError, match="number their classes differently: bee, cow; and cow"):
         DataSource(both + ImageSet(X[:1], [0], ["cow"]))
+
+
+def test_a_loader_over_arrays_reads_them_as_arrays_and_tensors_as_they_are():
+    def read(rows):
+        loader = DataLoader(list(zip(rows, Y.numpy(), strict=True)), 4)
+        return next(DataSource(loader, torch.float32).batches(10))[0]
+
+    torch.testing.assert_close(read(X.double().numpy()), X)
+    torch.testing.assert_close(read((X * 64).byte().numpy()), X * 64 / 255)
+    torch.testing.assert_close(read(X.double()), X.double())

@@ -483,3 +483,8 @@ def test_a_layer_in_eval_mode_stays_frozen_in_later_runs_until_it_is_thawed(batc
     fit(model.train(), batch)
     fit(model, batch)
     assert model[0][1].num_batches_tracked == 2
+
+
+def test_channels_that_are_last_are_named(resnet):
+    with pytest.raises(ValueError, match=r"shape \[8, 8, 1\].*channels seem to be last"):
+        fit(resnet, (X.permute(0, 2, 3, 1).numpy(), Y))

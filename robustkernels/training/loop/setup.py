@@ -13,6 +13,7 @@ from robustkernels._utils.seeds import seed_for, seeded
 from robustkernels.attacks import ThreatModel
 from robustkernels.data import Augment, Data, DataSource
 from robustkernels.data.conversion import Batch
+from robustkernels.data.npz import layout_hint
 from robustkernels.engine import replay
 from robustkernels.engine.classifier import Classifier
 from robustkernels.training.adversaries.adversary import Adversary
@@ -127,7 +128,16 @@ class Setup:
 
     def _count_classes(self, x: Tensor) -> int:
         with Classifier(self.network, "fit").lent() as classifier:
-            return classifier.predict(x.to(self.device))[0].shape[1]
+            try:
+                return classifier.predict(x.to(self.device))[0].shape[1]
+            except RuntimeError as error:
+                if isinstance(error, torch.OutOfMemoryError) or not (
+                    hint := layout_hint(x.shape[1:])
+                ):
+                    raise
+                raise ValueError(
+                    f"fit: the model fails on samples of shape {list(x.shape[1:])}: {error}{hint}"
+                ) from error
 
     def _rehearse(self, source: DataSource, batch: Batch) -> tuple[Tensor, int]:
         """Finds now what would fail late, or on a GPU without a message."""
