@@ -114,8 +114,8 @@ class DataSource:
         Args:
             size: of the batches, unless the data is a list of batches.
         """
-        data = self.data
-        if type(data) is DataLoader and data.collate_fn is default_collate:
+        data: Any = self.data
+        if type(self.data) is DataLoader and data.collate_fn is default_collate:
             sampler = getattr(data.batch_sampler, "sampler", None)
             if type(sampler) in _PLAIN_SAMPLERS and _is_indexed(data := data.dataset):
                 every = range(len(getattr(sampler, "data_source", data)))

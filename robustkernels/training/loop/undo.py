@@ -4,6 +4,7 @@ import copy
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +23,9 @@ class Undo:
         self.has_begun = False
         self._model, self._optimizer = model, optimizer
         self._schedulers = [(scheduler, scheduler.state_dict())] if scheduler else []
-        self._dicts = [(held, dict(held)) for held in (vars(method), *optimizer.param_groups)]
+        self._dicts: list[Any] = [
+            (held, dict(held)) for held in (vars(method), *optimizer.param_groups)
+        ]
         self._dicts += [
             (optimizer.state, {w: copy.deepcopy(s) for w, s in optimizer.state.items()})
         ]
