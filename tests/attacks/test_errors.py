@@ -51,7 +51,7 @@ def test_every_attack_names_the_cause(name, wrong, error, message):
         ("pgd", {"eps": -0.1}, "eps must be finite"),
         ("pgd", {"eps": [0.1, 0.2]}, "one per sample"),
         ("pgd", {"eps": 0.1, "step_size": math.nan}, "step_size"),
-        ("pgd", {"eps": 0.1, "norm": "l1"}, "norm must be"),
+        ("pgd", {"eps": 0.1, "norm": "l3"}, "norm must be"),
         ("pgd", {"eps": 0.1, "loss": "hinge"}, "loss must be"),
         ("pgd", {"eps": 0.1, "loss": lambda logits, y: logits}, "one value per sample"),
         ("pgd", {"eps": 0.1, "restarts": 0}, "restarts"),

@@ -74,6 +74,8 @@ GOALS = {
     "surrogate": (Watched, dict(attacks=["apgd"])),
     "outside": (Watched, dict(attacks=[host_attack, "deepfool"])),
     "random": (Noisy, dict()),
+    "l1": (Watched, dict(norm="l1", eps=0.5)),
+    "l0": (Watched, dict(norm="l0", eps=2)),
     "many": (lambda: nn.Linear(12, 40), dict(eps=0.02)),
 }
 

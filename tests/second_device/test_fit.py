@@ -188,12 +188,11 @@ def test_a_model_that_a_graph_cannot_follow_runs_as_it_is(monkeypatch, layer, re
     "column, value, message",
     [(0, 7.0, "leaves the bounds"), (0, torch.nan, "NaN or infinite"), (1, 9, "labels span")],
 )
-def test_a_bad_batch_ends_in_its_own_error_before_any_checkpoint(
+def test_a_bad_batch_ends_in_its_own_error_and_leaves_no_run(
     tmp_path, replay, column, value, message
 ):
     batches = [[each.to(DEVICE) for each in images(SIZE)] for _ in range(BATCHES)]
     batches[3][column][0] = value
     with pytest.raises(ValueError, match=message):
         fitted(data=batches, replay=replay, out=tmp_path, checkpoint_seconds=0, augment=None)
-    rk.models.load_weights(model := softmax_network(), tmp_path / "last.safetensors")
-    assert model[1].num_batches_tracked == 1
+    assert list(tmp_path.iterdir()) == []
