@@ -40,9 +40,9 @@ def contenders(case, model, x, settings, options, libraries):
     return found
 
 
-def shortened(settings):
+def shortened(settings, steps):
     """The same attack with little to do, for warming up and for measuring memory."""
-    limits = {"steps": 10 if "lr" in settings else 1, "search_steps": 1, "gamma": 0.003}
+    limits = {"steps": 10 if "lr" in settings else steps, "search_steps": 1, "gamma": 0.003}
     return {
         key: min(value, limits[key]) if key in limits else value for key, value in settings.items()
     }
@@ -97,13 +97,16 @@ def measure(case, arguments, options):
     if case.attack == "jsma":
         y = (y + 1) % 10
     build = partial(contenders, case, model, x, options=options, libraries=arguments.peers)
-    brief = build(shortened(case.settings))
+    brief = build(shortened(case.settings, 3))
     if arguments.memory:
         return {name: {"bytes": memory_of(attack, x, y)} for name, attack in brief.items()}
     attacks, times, records = build(case.settings), {name: [] for name in brief}, {}
-    # One peer warms the kernels and the memory that they all use.
-    for name in {OURS, *list(brief)[1:2], *(brief.keys() & {"compiled"})}:
+    # Three steps make our fast copy, and compile for every layout of the iterate.
+    for name in {OURS, "compiled"} & brief.keys():
         brief[name](x.clone(), y)
+    # One peer warms the kernels and the memory that they all use.
+    for attack in list(build(shortened(case.settings, 1)).values())[1:2]:
+        attack(x.clone(), y)
     if arguments.profile:
         return {OURS: {"profile": profile(attacks[OURS], x, y)}}
     # The libraries take turns, so that a slow spell of the machine falls on all of them.
