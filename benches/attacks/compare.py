@@ -102,7 +102,7 @@ def measure(case, arguments, options):
         return {name: {"bytes": memory_of(attack, x, y)} for name, attack in brief.items()}
     attacks, times, records = build(case.settings), {name: [] for name in brief}, {}
     # Three steps make our fast copy, and compile for every layout of the iterate.
-    for name in {OURS, "compiled"} & brief.keys():
+    for name in {OURS, "compiled", "frozen"} & brief.keys():
         brief[name](x.clone(), y)
     # One peer warms the kernels and the memory that they all use.
     for attack in list(build(shortened(case.settings, 1)).values())[1:2]:

@@ -35,7 +35,7 @@ def _torchattacks(model, x, attack, s):
     }.get(attack, lambda: None)()
 
 
-def _compiled(model, x, attack, s):
+def _frozen(model, x, attack, s):
     """torchattacks on a frozen, channels-last copy under torch.compile."""
     frozen = copy.deepcopy(model).requires_grad_(False).to(memory_format=torch.channels_last)
     return _torchattacks(torch.compile(frozen, dynamic=False), x, attack, s)
@@ -149,5 +149,5 @@ _BUILDERS = {"torchattacks": _torchattacks, "foolbox": _foolbox, "adv_lib": _adv
 INSTALLED = {name: build for name, build in _BUILDERS.items() if importlib.util.find_spec(name)}
 DEFAULT = list(INSTALLED)
 if "torchattacks" in INSTALLED:
-    INSTALLED["compiled"] = _compiled
+    INSTALLED["frozen"] = _frozen
 MISSING = sorted(_BUILDERS.keys() - INSTALLED.keys())
