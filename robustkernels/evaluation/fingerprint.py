@@ -73,10 +73,9 @@ def first_look(context: AttackContext, batch: Tensor) -> tuple[Fingerprint, Trai
         raise ValueError(
             f"evaluate: a sample's logits depend on its place in the batch. {_WAY_ROUND}"
         )
-    fingerprints = (_fingerprint(context) for _ in range(_REPEATS if is_random else 1))
-    first = next(fingerprints)
-    if any(map(first.difference, fingerprints)):  # It has a generator of its own.
-        others = [_fingerprint(context) for _ in range(_REPEATS)]
+    first = _fingerprint(context)
+    others = [_fingerprint(context) for _ in range(_REPEATS if is_random else 0)]
+    if any(map(first.difference, others)):  # It has a generator of its own.
         steady = [
             name
             for name in first.digests

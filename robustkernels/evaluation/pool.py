@@ -51,7 +51,10 @@ class PoolRun:
                     self.context = WholeBatchContext(self.context, self.settings.radii[0])
                 elif self.context.targeted:  # To be put in its own class is no failure.
                     self.context.spare(self.context.labels == self.ledger.labels)
-            self._at_each_radius() if self.eps is not None else self._seek_the_smallest()
+            if self.settings.is_minimal:
+                self._seek_the_smallest()
+            else:
+                self._at_each_radius()
         self.ledger.close(self.context, self.probes.evidence)
         return self.ledger
 
@@ -73,21 +76,22 @@ class PoolRun:
 
     def _seek_the_smallest(self) -> None:
         context, search = self.context, MinimalSearch(self.context)
-        few, is_ours = context.samples[:1], stages.DEFAULT in self.settings.attacks
+        few = context.samples[:1]
         gradient = context.engine.own_gradient(
             context.objective(), context.region.inputs[few], few, context.labels[few]
         )
-        if is_ours and gradient is not None:
+        uses_gradients = stages.DEFAULT in self.settings.attacks and gradient is not None
+        if uses_gradients:
             with self._measured("fmn"):
                 search.estimate()
         with self._measured("tighten"):
-            search.tighten(is_ours and gradient is not None)
+            search.tighten(uses_gradients)
         is_open = search.next_round()
         self._look()
         while is_open:
             self._attack()
             with self._measured("tighten"):
-                search.tighten(is_ours and gradient is not None)
+                search.tighten(uses_gradients)
             is_open = search.next_round()
 
     def _look(self) -> None:
